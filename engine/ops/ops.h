@@ -1,0 +1,194 @@
+// The operations that a model is written in. Each has a portable form, which is the CPU path and
+// the reference, and a CUDA form.
+#ifndef TEMPER_ENGINE_OPS_OPS_H_
+#define TEMPER_ENGINE_OPS_OPS_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/core/tensor.h"
+
+namespace temper {
+
+// The sizes and constants that stay the same for a whole job.
+struct OpsShape {
+  int64_t max_tokens = 0;  // The longest row.
+  int64_t vocab = 0;
+  int64_t hidden = 0;
+  int64_t intermediate = 0;
+  float norm_epsilon = 0;
+  float norm_offset = 0;  // Ordinary norms scale by norm_offset + weight.
+
+  // Attention.
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  bool attention_gate = false;
+  // Rotary turns elements i and i + n of a head by position * frequency i, n being this size.
+  std::vector<float> rotary_frequencies;
+
+  // The gated delta network; all zero in a model without one.
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_dim = 0;
+  int64_t value_dim = 0;
+  int64_t conv_width = 0;
+
+  // A projected row of attention is [queries | keys | values]. With a gate, each query head is
+  // followed by its gate.
+  int64_t query_width() const { return heads * head_dim; }
+  int64_t kv_width() const { return kv_heads * head_dim; }
+  int64_t gated_query_width() const { return query_width() * (attention_gate ? 2 : 1); }
+  // The convolved row of the delta network is [queries | keys | values].
+  int64_t key_width() const { return key_heads * key_dim; }
+  int64_t value_width() const { return value_heads * value_dim; }
+  int64_t conv_channels() const { return 2 * key_width() + value_width(); }
+};
+
+// One micro-batch, in host memory: a row of tokens, cut into examples. Padding is one more
+// example, without targets. For the CUDA form the row is always OpsShape::max_tokens long.
+struct Pack {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> bounds;  // Example e is tokens bounds[e] to bounds[e + 1]; none is empty.
+  // The output at token target_rows[i] must predict target_ids[i]. Rows ascend.
+  std::vector<int32_t> target_rows;
+  std::vector<int32_t> target_ids;
+};
+
+enum class Write : uint8_t { kOverwrite, kAdd };
+
+// The gated delta rule's inputs, or their gradients.
+struct DeltaInputs {
+  Tensor qkv;      // [tokens, conv_channels], not yet normalised
+  Tensor a;        // [tokens, value_heads]: log decay = -exp(a_log) * softplus(a + dt_bias)
+  Tensor b;        // [tokens, value_heads]: beta = sigmoid(b)
+  Tensor a_log;    // [value_heads]
+  Tensor dt_bias;  // [value_heads]
+};
+
+// A contiguous stretch of parameters with their optimiser state.
+struct AdamState {
+  Tensor weights;     // fp32, or bf16 as `(bits + 0x8000) >> 16` of the fp32 master
+  Tensor remainders;  // int16, with bf16 weights only: master bits = (weight << 16) + remainder
+  Tensor gradients;
+  Tensor first_moments;
+  Tensor second_moments;
+};
+
+struct AdamStep {
+  double learning_rate = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  double weight_decay = 0;
+  double max_grad_norm = 0;  // 0: no clipping
+  int64_t step = 0;          // From 1.
+};
+
+// Activations, their gradients and matrices of weights have the compute type, bf16 in the CUDA
+// form. Small parameters (norms, biases, gates, filters) and all parameters' gradients are fp32.
+// An activation has a row a token, and may be some columns of a wider matrix. Gradients of small
+// parameters are added to; every other output is overwritten unless its operation says otherwise.
+// An empty tensor stands for an optional argument that is absent.
+//
+// Operations are queued in order and wait for nothing. Not thread-safe.
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  // Sets the ids, boundaries and targets that the following operations use. Keeps no reference.
+  virtual void SetPack(const Pack& pack) = 0;
+
+  // y = x weight^T + bias + residual, with weight [out, in]. Bias and residual are optional.
+  virtual void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) = 0;
+  // dx = dy weight
+  virtual void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) = 0;
+  // d_weight = dy^T x, or +=. d_bias is optional.
+  virtual void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+                                    Tensor d_bias) = 0;
+
+  // y[t] = table[ids[t]]
+  virtual void Embed(Tensor table, Tensor y) = 0;
+  // d_table[ids[t]] += dy[t]
+  virtual void EmbedBackward(Tensor dy, Tensor d_table) = 0;
+
+  // y = rms_norm(x). With a residual, first x += residual, in place and rounded to x's type.
+  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) = 0;
+  // dx = the norm's gradient + d_residual, which is optional. dx may be dy or d_residual.
+  virtual void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
+                               Tensor d_weight) = 0;
+
+  // y = silu(gate) * up, where gate_up is [gate | up].
+  virtual void SwiGlu(Tensor gate_up, Tensor y) = 0;
+  // Also replaces dy by y, which is then never kept or rebuilt. d_gate_up may be gate_up.
+  virtual void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) = 0;
+
+  // Normalises each query and key head of `projected`, if there are weights [head_dim], and then
+  // turns it by its position in its example. q is [tokens, query_width], k [tokens, kv_width].
+  virtual void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) = 0;
+  // Writes only the query and key columns of d_projected.
+  virtual void QkRotaryBackward(Tensor dq, Tensor dk, Tensor projected, Tensor q_weight,
+                                Tensor k_weight, Tensor d_projected, Tensor d_q_weight,
+                                Tensor d_k_weight) = 0;
+
+  // Causal attention within each example. `saved` is OpsMemory::attention_saved bytes.
+  virtual void Attention(Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved) = 0;
+  virtual void AttentionBackward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved,
+                                 Tensor dq, Tensor dk, Tensor dv) = 0;
+
+  // y = x * sigmoid(the gate columns of `projected`)
+  virtual void AttentionGate(Tensor x, Tensor projected, Tensor y) = 0;
+  // Writes only the gate columns of d_projected. dx may be dy.
+  virtual void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
+                                     Tensor d_projected) = 0;
+
+  // y = silu(depthwise causal convolution of x within each example); filter [channels, width].
+  virtual void ConvSilu(Tensor x, Tensor filter, Tensor y) = 0;
+  virtual void ConvSiluBackward(Tensor dy, Tensor x, Tensor filter, Tensor dx, Tensor d_filter) = 0;
+
+  // The gated delta rule, from a zero state in each example. Queries and keys are L2-normalised
+  // (x / sqrt(sum x^2 + 1e-6)), queries scaled by key_dim^-1/2, and consecutive value heads share
+  // a key head. y is [tokens, value_width]; `saved` is OpsMemory::delta_saved bytes.
+  virtual void GatedDelta(const DeltaInputs& in, Tensor y, Tensor saved) = 0;
+  virtual void GatedDeltaBackward(Tensor dy, const DeltaInputs& in, Tensor saved,
+                                  const DeltaInputs& d_in) = 0;
+
+  // For each value head, y = x / rms(x) * weight * silu(gate); weight [value_dim].
+  virtual void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) = 0;
+  // dx may be dy.
+  virtual void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
+                                    Tensor d_gate, Tensor d_weight) = 0;
+
+  // y[i] = x[target_rows[i]], and zero in any rows of y past the last target.
+  virtual void GatherTargets(Tensor x, Tensor y) = 0;
+  // dx[target_rows[i]] = dy[i], and zero in every other row of dx.
+  virtual void GatherTargetsBackward(Tensor dy, Tensor dx) = 0;
+  // Row i of `logits` belongs to target first + i. Writes its loss to losses[i], fp32, and
+  // replaces it by scale * its gradient. Rows past the last target get zeros for both.
+  virtual void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) = 0;
+
+  // The rest take contiguous vectors of any size and alignment, and need no pack.
+
+  // total += the sum of fp32 x, or scale * the sum of its squares. `total` is one fp64.
+  virtual void AddSum(Tensor x, Tensor total) = 0;
+  virtual void AddSquares(Tensor x, double scale, Tensor total) = 0;
+  // y += x, both fp32.
+  virtual void Add(Tensor x, Tensor y) = 0;
+  // Clips as torch's clip_grad_norm_ by the square root of `squared_norm`, one fp64, and takes a
+  // step of torch.optim.AdamW. Changes nothing if the norm is not finite.
+  virtual void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) = 0;
+  // x[i] = deviation * kernels::SeededNormal(seed, first + i), rounded to x's type.
+  virtual void FillNormal(Tensor x, uint64_t seed, int64_t first, float deviation) = 0;
+};
+
+// The bytes that one form of the operations needs for a shape, whatever the pack.
+struct OpsMemory {
+  int64_t scratch = 0;  // Planned memory that is handed to the operations for good.
+  int64_t library = 0;  // What a library allocates itself, all of it before the first step ends.
+  int64_t attention_saved = 0;
+  int64_t delta_saved = 0;
+};
+
+}  // namespace temper
+
+#endif  // TEMPER_ENGINE_OPS_OPS_H_
