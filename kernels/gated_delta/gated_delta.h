@@ -1,0 +1,88 @@
+// The gated delta rule on packed rows, forward and backward. In each example and value head, from
+// a state S = 0 of [key_dim, value_dim]:
+//
+//   S *= exp(-exp(a_log) * softplus(a + dt_bias))
+//   S += k (sigmoid(b) * (v - S^T k))^T
+//   y  = S^T q / sqrt(key_dim)
+//
+// where q and k are first divided by sqrt(their sum of squares + 1e-6), and consecutive value heads
+// share a key head. docs/gated-delta.md gives the algorithm.
+//
+// Results are deterministic. Launches depend only on the shape, so a CUDA graph can replay them for
+// another table. Bad arguments throw std::invalid_argument, and CUDA's errors std::runtime_error.
+#ifndef TEMPER_KERNELS_GATED_DELTA_GATED_DELTA_H_
+#define TEMPER_KERNELS_GATED_DELTA_GATED_DELTA_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <span>
+
+namespace temper::kernels {
+
+struct GatedDeltaShape {
+  int64_t tokens = 0;
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;  // A multiple of key_heads.
+  int64_t key_dim = 0;      // Only 128.
+  int64_t value_dim = 0;    // Only 128.
+};
+
+// Some columns of a row-major bf16 matrix that has a row a token. The stride counts elements.
+template <typename Void>
+struct GatedDeltaColumns {
+  Void* data = nullptr;
+  int64_t stride = 0;
+};
+
+// The rows of qkv, y and their gradients start at multiples of 16 bytes. Those of a and b need not.
+struct GatedDeltaInputs {
+  GatedDeltaColumns<const void> qkv;  // [queries | keys | values]
+  GatedDeltaColumns<const void> a;    // [tokens, value_heads]
+  GatedDeltaColumns<const void> b;    // [tokens, value_heads]
+  const float* a_log = nullptr;       // [value_heads]
+  const float* dt_bias = nullptr;     // [value_heads]
+};
+
+// None of these may overlap an input or dy.
+struct GatedDeltaGradients {
+  GatedDeltaColumns<void> qkv;
+  GatedDeltaColumns<void> a;
+  GatedDeltaColumns<void> b;
+  float* a_log = nullptr;    // Added to.
+  float* dt_bias = nullptr;  // Added to.
+};
+
+enum class GatedDeltaKernels : uint8_t {
+  kFastest,  // For the current device.
+  kSm80,     // Those that run on every supported device.
+};
+
+// What both passes need beside their operands. Pointers are to device memory.
+struct GatedDeltaContext {
+  GatedDeltaShape shape;
+  const int32_t* table = nullptr;  // A copy of what FillGatedDeltaTable wrote; 16-byte aligned.
+  void* scratch = nullptr;         // 256-byte aligned. Holds nothing between calls.
+  cudaStream_t stream = nullptr;
+  GatedDeltaKernels kernels = GatedDeltaKernels::kFastest;
+};
+
+// These four need no GPU, and refuse a shape that the kernels do not support. The sizes hold for
+// any number of examples.
+int64_t GatedDeltaSavedBytes(const GatedDeltaShape& shape);
+int64_t GatedDeltaScratchBytes(const GatedDeltaShape& shape);
+int64_t GatedDeltaTableSize(const GatedDeltaShape& shape);  // In elements.
+// Example e is tokens bounds[e] to bounds[e + 1]. The bounds rise strictly from 0 to shape.tokens.
+void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
+                         std::span<int32_t> table);
+
+// y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned.
+void GatedDeltaForward(const GatedDeltaContext& context, const GatedDeltaInputs& in,
+                       GatedDeltaColumns<void> y, void* saved);
+void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs& in,
+                        GatedDeltaColumns<const void> dy, const void* saved,
+                        const GatedDeltaGradients& d_in);
+
+}  // namespace temper::kernels
+
+#endif  // TEMPER_KERNELS_GATED_DELTA_GATED_DELTA_H_
