@@ -14,6 +14,7 @@ namespace temper {
 struct OpsShape {
   int64_t max_tokens = 0;  // The longest row.
   int64_t vocab = 0;
+  int64_t padding_id = -1;  // As in torch.nn.Embedding, looking this id up gives it no gradient.
   int64_t hidden = 0;
   int64_t intermediate = 0;
   float norm_epsilon = 0;
@@ -109,7 +110,7 @@ class Ops {
 
   // y[t] = table[ids[t]]
   virtual void Embed(Tensor table, Tensor y) = 0;
-  // d_table[ids[t]] += dy[t]
+  // d_table[ids[t]] += dy[t], except for OpsShape::padding_id.
   virtual void EmbedBackward(Tensor dy, Tensor d_table) = 0;
 
   // y = rms_norm(x). With a residual, first x += residual, in place and rounded to x's type.

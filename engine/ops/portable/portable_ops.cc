@@ -1,0 +1,354 @@
+#include "engine/ops/portable/portable_ops.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/tensor.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "engine/ops/portable/formulas.h"
+#include "kernels/seeded_normal.h"
+
+namespace temper {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Formula = std::function<at::Tensor(const Tensors&)>;
+
+// Long vectors are worked through in pieces that stay in the cache.
+constexpr int64_t kPiece = 1 << 17;
+
+at::ScalarType TypeOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return at::kFloat;
+    case DType::kBF16:
+      return at::kBFloat16;
+    case DType::kF64:
+      return at::kDouble;
+    case DType::kI32:
+      return at::kInt;
+    case DType::kI16:
+      return at::kShort;
+    case DType::kByte:
+      break;
+  }
+  return at::kByte;
+}
+
+// An input of a formula, with the place for its gradient.
+struct Argument {
+  at::Tensor value;     // Undefined if absent.
+  at::Tensor gradient;  // Undefined in the forward pass.
+  bool parameter = false;
+};
+using Arguments = std::vector<Argument>;
+
+class PortableOps final : public Ops {
+ public:
+  PortableOps(OpsShape shape, DType arithmetic, TensorPlace place)
+      : shape_(std::move(shape)),
+        type_(TypeOf(arithmetic)),
+        device_(place == TensorPlace::kCuda ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU)) {}
+
+  void SetPack(const Pack& pack) override {
+    bounds_ = pack.bounds;
+    std::vector<int32_t> positions;
+    for (size_t e = 0; e + 1 < bounds_.size(); ++e) {
+      for (int32_t p = 0; p < bounds_[e + 1] - bounds_[e]; ++p) positions.push_back(p);
+    }
+    ids_ = Indices(pack.ids);
+    target_rows_ = Indices(pack.target_rows);
+    target_ids_ = Indices(pack.target_ids);
+    // The product is rounded to fp32, as it was when the model was trained.
+    const at::Tensor frequencies = at::tensor(shape_.rotary_frequencies).to(device_);
+    angles_ = Indices(positions).to(at::kFloat).outer(frequencies).to(type_);
+  }
+
+  void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override {
+    at::Tensor result = Read(x).mm(Read(weight).t());
+    if (!bias.empty()) result += Read(bias);
+    if (!residual.empty()) result += Read(residual);
+    View(y).copy_(result);
+  }
+  void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) override {
+    View(dx).copy_(Read(dy).mm(Read(weight)));
+  }
+  void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+                            Tensor d_bias) override {
+    at::Tensor sum = Read(d_weight);
+    sum.addmm_(Read(dy).t(), Read(x), /*beta=*/write == Write::kAdd ? 1 : 0);
+    View(d_weight).copy_(sum);
+    if (!d_bias.empty()) View(d_bias).add_(Read(dy).sum(0));
+  }
+
+  void Embed(Tensor table, Tensor y) override { View(y).copy_(View(table).index_select(0, ids_)); }
+  void EmbedBackward(Tensor dy, Tensor d_table) override {
+    const at::Tensor rows = View(dy).masked_fill((ids_ == shape_.padding_id).unsqueeze(1), 0);
+    View(d_table).index_add_(0, ids_, rows.to(TypeOf(d_table.dtype)));
+  }
+
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) override {
+    if (!residual.empty()) View(x).copy_(Read(x) + Read(residual));
+    Forward(NormFormula(), {Input(x), Parameter(weight)}, View(y));
+  }
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
+                       Tensor d_weight) override {
+    const at::Tensor sum = Read(x).new_empty({x.rows, x.cols});
+    Backward(NormFormula(), {{View(x), sum}, Parameter(weight, d_weight)}, View(dy));
+    View(dx).copy_(d_residual.empty() ? sum : sum + Read(d_residual));
+  }
+
+  void SwiGlu(Tensor gate_up, Tensor y) override { View(y).copy_(formulas::SwiGlu(Read(gate_up))); }
+  void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) override {
+    const Formula formula = [](const Tensors& in) { return formulas::SwiGlu(in[0]); };
+    View(dy).copy_(Backward(formula, {Input(gate_up, d_gate_up)}, View(dy)));
+  }
+
+  void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
+    Forward(RotaryFormula(), {{Queries(projected)}, Parameter(q_weight)}, Heads(q));
+    Forward(RotaryFormula(), {{Keys(projected)}, Parameter(k_weight)}, Heads(k));
+  }
+  void QkRotaryBackward(Tensor dq, Tensor dk, Tensor projected, Tensor q_weight, Tensor k_weight,
+                        Tensor d_projected, Tensor d_q_weight, Tensor d_k_weight) override {
+    Backward(RotaryFormula(),
+             {{Queries(projected), Queries(d_projected)}, Parameter(q_weight, d_q_weight)},
+             Heads(dq));
+    Backward(RotaryFormula(),
+             {{Keys(projected), Keys(d_projected)}, Parameter(k_weight, d_k_weight)}, Heads(dk));
+  }
+
+  void Attention(Tensor q, Tensor k, Tensor v, Tensor y, Tensor /*saved*/) override {
+    EachExample(&PortableOps::Forward, AttentionFormula(), {Input(q), Input(k), Input(v)}, y);
+  }
+  void AttentionBackward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor /*y*/, Tensor /*saved*/,
+                         Tensor dq, Tensor dk, Tensor dv) override {
+    EachExample(&PortableOps::Backward, AttentionFormula(),
+                {Input(q, dq), Input(k, dk), Input(v, dv)}, dy);
+  }
+
+  void AttentionGate(Tensor x, Tensor projected, Tensor y) override {
+    Forward(GateFormula, {{Heads(x)}, {Gates(projected)}}, Heads(y));
+  }
+  void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
+                             Tensor d_projected) override {
+    Backward(GateFormula, {{Heads(x), Heads(dx)}, {Gates(projected), Gates(d_projected)}},
+             Heads(dy));
+  }
+
+  void ConvSilu(Tensor x, Tensor filter, Tensor y) override {
+    EachExample(&PortableOps::Forward, ConvFormula, {Input(x), Parameter(filter)}, y);
+  }
+  void ConvSiluBackward(Tensor dy, Tensor x, Tensor filter, Tensor dx, Tensor d_filter) override {
+    EachExample(&PortableOps::Backward, ConvFormula, {Input(x, dx), Parameter(filter, d_filter)},
+                dy);
+  }
+
+  void GatedDelta(const DeltaInputs& in, Tensor y, Tensor /*saved*/) override {
+    EachExample(&PortableOps::Forward, DeltaFormula(), DeltaArguments(in, {}), y);
+  }
+  void GatedDeltaBackward(Tensor dy, const DeltaInputs& in, Tensor /*saved*/,
+                          const DeltaInputs& d_in) override {
+    EachExample(&PortableOps::Backward, DeltaFormula(), DeltaArguments(in, d_in), dy);
+  }
+
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) override {
+    Forward(GatedNormFormula(), {Input(x), Input(gate), Parameter(weight)}, View(y));
+  }
+  void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
+                            Tensor d_gate, Tensor d_weight) override {
+    Backward(GatedNormFormula(), {Input(x, dx), Input(gate, d_gate), Parameter(weight, d_weight)},
+             View(dy));
+  }
+
+  void GatherTargets(Tensor x, Tensor y) override {
+    View(y).zero_().narrow(0, 0, target_rows_.size(0)).copy_(View(x).index_select(0, target_rows_));
+  }
+  void GatherTargetsBackward(Tensor dy, Tensor dx) override {
+    View(dx).zero_().index_copy_(0, target_rows_, View(dy).narrow(0, 0, target_rows_.size(0)));
+  }
+  void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) override {
+    const int64_t rows = std::clamp<int64_t>(target_ids_.size(0) - first, 0, logits.rows);
+    const at::Tensor targets = target_ids_.slice(0, first, first + rows).unsqueeze(1);
+    const at::Tensor logs = Read(logits.Rows(0, rows)).log_softmax(1);
+    View(losses).zero_().view(-1).narrow(0, 0, rows).copy_(-logs.gather(1, targets).squeeze(1));
+    logs.exp_().scatter_add_(1, targets, logs.new_full({rows, 1}, -1)).mul_(scale);
+    View(logits).zero_().narrow(0, 0, rows).copy_(logs);
+  }
+
+  void AddSum(Tensor x, Tensor total) override { View(total).add_(View(x).sum(at::kDouble)); }
+  void AddSquares(Tensor x, double scale, Tensor total) override {
+    for (const at::Tensor& piece : View(x).view(-1).split(kPiece)) {
+      View(total).add_(piece.square().sum(at::kDouble), scale);
+    }
+  }
+  void Add(Tensor x, Tensor y) override { View(y).add_(View(x)); }
+
+  void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {
+    const double norm = std::sqrt(View(squared_norm).item<double>());
+    if (!std::isfinite(norm)) return;
+    const double clip =
+        step.max_grad_norm > 0 ? std::min(1.0, step.max_grad_norm / (norm + 1e-6)) : 1.0;
+    const double first_bias = 1 - std::pow(step.beta1, step.step);
+    const double second_bias = 1 - std::pow(step.beta2, step.step);
+    const int64_t size = state.weights.size();
+    for (int64_t at = 0; at < size; at += kPiece) {
+      const auto piece = [&](Tensor x) { return View(x).view(-1).slice(0, at, at + kPiece); };
+      const at::Tensor weights = piece(state.weights);
+      const bool split = !state.remainders.empty();
+      const at::Tensor master = split ? Join(weights, piece(state.remainders)) : weights;
+      const at::Tensor gradient = piece(state.gradients) * clip;
+      const at::Tensor first = piece(state.first_moments).lerp_(gradient, 1 - step.beta1);
+      const at::Tensor second =
+          piece(state.second_moments).mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
+      master.mul_(1 - step.learning_rate * step.weight_decay);
+      master.addcdiv_(first, second.sqrt().div_(std::sqrt(second_bias)).add_(step.epsilon),
+                      -step.learning_rate / first_bias);
+      if (split) Split(master, weights, piece(state.remainders));
+    }
+  }
+
+  void FillNormal(Tensor x, uint64_t seed, int64_t first, float deviation) override {
+    std::vector<float> values;
+    for (const at::Tensor& piece : View(x).view(-1).split(kPiece)) {
+      values.resize(piece.numel());
+      for (float& value : values) value = deviation * kernels::SeededNormal(seed, first++);
+      piece.copy_(at::from_blob(values.data(), {piece.numel()}));
+    }
+  }
+
+ private:
+  at::Tensor View(Tensor x) const {
+    if (x.data == nullptr) return {};
+    return at::for_blob(x.data, {x.rows, x.cols})
+        .strides({x.stride, 1})
+        .options(at::TensorOptions(TypeOf(x.dtype)).device(device_))
+        .target_device(device_)
+        .make_tensor();
+  }
+  at::Tensor Read(Tensor x) const { return View(x).to(type_); }
+  at::Tensor Indices(const std::vector<int32_t>& values) const {
+    return at::tensor(values).to(device_, at::kLong);
+  }
+  Argument Input(Tensor x, Tensor dx = {}) const { return {View(x), View(dx)}; }
+  Argument Parameter(Tensor x, Tensor dx = {}) const { return {View(x), View(dx), true}; }
+
+  // Views of [tokens, heads, head_dim].
+  at::Tensor Heads(Tensor x) const { return View(x).unflatten(1, {-1, shape_.head_dim}); }
+  at::Tensor QueriesAndGates(Tensor projected) const {
+    return View(projected.Cols(0, shape_.gated_query_width()))
+        .unflatten(1, {shape_.heads, -1, shape_.head_dim});
+  }
+  at::Tensor Queries(Tensor projected) const { return QueriesAndGates(projected).select(2, 0); }
+  at::Tensor Gates(Tensor projected) const { return QueriesAndGates(projected).select(2, 1); }
+  at::Tensor Keys(Tensor projected) const {
+    return Heads(projected.Cols(shape_.gated_query_width(), shape_.kv_width()));
+  }
+
+  static at::Tensor Join(const at::Tensor& weights, const at::Tensor& remainders) {
+    return (weights.view(at::kShort).to(at::kInt) * 0x10000 + remainders).view(at::kFloat);
+  }
+  static void Split(const at::Tensor& master, const at::Tensor& weights,
+                    const at::Tensor& remainders) {
+    const at::Tensor bits = master.view(at::kInt);
+    const at::Tensor high = (bits + 0x8000).bitwise_right_shift(16);
+    weights.view(at::kShort).copy_(high);
+    remainders.copy_(bits - high * 0x10000);
+  }
+
+  Formula NormFormula() const {
+    return [this](const Tensors& in) {
+      return formulas::RmsNorm(in[0], in[1] + shape_.norm_offset, shape_.norm_epsilon);
+    };
+  }
+  Formula RotaryFormula() const {
+    return [this](const Tensors& in) {
+      return formulas::NormAndRotate(shape_, in[0], in[1], angles_);
+    };
+  }
+  Formula AttentionFormula() const {
+    return [this](const Tensors& in) { return formulas::Attention(shape_, in[0], in[1], in[2]); };
+  }
+  Formula DeltaFormula() const {
+    return [this](const Tensors& in) {
+      return formulas::GatedDelta(shape_, in[0], in[1], in[2], in[3], in[4]);
+    };
+  }
+  Formula GatedNormFormula() const {
+    return
+        [this](const Tensors& in) { return formulas::GatedRmsNorm(shape_, in[0], in[1], in[2]); };
+  }
+  static at::Tensor GateFormula(const Tensors& in) { return in[0] * in[1].sigmoid(); }
+  static at::Tensor ConvFormula(const Tensors& in) { return formulas::ConvSilu(in[0], in[1]); }
+
+  Arguments DeltaArguments(const DeltaInputs& in, const DeltaInputs& d_in) const {
+    return {Input(in.qkv, d_in.qkv), Input(in.a, d_in.a), Input(in.b, d_in.b),
+            Parameter(in.a_log, d_in.a_log), Parameter(in.dt_bias, d_in.dt_bias)};
+  }
+
+  Tensors Values(const Arguments& arguments, bool differentiable) const {
+    Tensors values;
+    for (const Argument& argument : arguments) {
+      values.push_back(argument.value.defined()
+                           ? argument.value.to(type_).detach().set_requires_grad(differentiable)
+                           : at::Tensor());
+    }
+    return values;
+  }
+
+  // Both return the formula's value.
+  at::Tensor Forward(const Formula& formula, const Arguments& arguments,
+                     const at::Tensor& y) const {
+    return y.copy_(formula(Values(arguments, false)));
+  }
+  at::Tensor Backward(const Formula& formula, const Arguments& arguments,
+                      const at::Tensor& dy) const {
+    const Tensors values = Values(arguments, true);
+    const at::Tensor y = formula(values);
+    torch::autograd::backward({y}, {dy.to(type_)});
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!values[i].defined()) continue;
+      if (arguments[i].parameter) {
+        arguments[i].gradient.add_(values[i].grad());
+      } else {
+        arguments[i].gradient.copy_(values[i].grad());
+      }
+    }
+    return y.detach();
+  }
+
+  // Runs Forward or Backward on each example alone, so that nothing can cross a boundary.
+  template <typename Pass>
+  void EachExample(Pass pass, const Formula& formula, const Arguments& arguments,
+                   Tensor output) const {
+    for (size_t e = 0; e + 1 < bounds_.size(); ++e) {
+      const auto cut = [&](const at::Tensor& x) {
+        return x.defined() ? x.slice(0, bounds_[e], bounds_[e + 1]) : x;
+      };
+      Arguments example = arguments;
+      for (Argument& argument : example) {
+        if (!argument.parameter) argument = {cut(argument.value), cut(argument.gradient)};
+      }
+      (this->*pass)(formula, example, cut(View(output)));
+    }
+  }
+
+  const OpsShape shape_;
+  const at::ScalarType type_;
+  const at::Device device_;
+  std::vector<int32_t> bounds_;
+  at::Tensor ids_, target_rows_, target_ids_, angles_;
+};
+
+}  // namespace
+
+std::unique_ptr<Ops> MakePortableOps(const OpsShape& shape, DType arithmetic, TensorPlace place) {
+  return std::make_unique<PortableOps>(shape, arithmetic, place);
+}
+
+}  // namespace temper
