@@ -1,0 +1,208 @@
+"""Renders a chat, and finds the characters that the assistant is taught to write."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from prepare.errors import BadRow
+from prepare.marks import Kind, Marks, Piece, Place
+from prepare.messages import Message
+from prepare.rows import Chat
+from prepare.template import THINK, ChatTemplate, Layout, shared_length
+from prepare.tokenizer import Span, TextTokenizer
+from prepare.tools import drop_undeclared_nulls
+
+_END_THINK = "</think>"
+_EMPTY_THINK = re.compile(r"\s*<think>\s*</think>\n*")
+
+# Given a piece of text, the index of its message and its kind, returns what the template gets.
+_Wrap = Callable[[str, int, Kind], str]
+
+
+@dataclass
+class RenderedChat:
+    text: str
+    # What the assistant writes in the turns that are trained.
+    targets: list[Span] = field(default_factory=list)
+    # The messages with a weight of 0.
+    unweighted: list[Span] = field(default_factory=list)
+    # The users' and tools' texts that spell out a special token.
+    literal: list[Span] = field(default_factory=list)
+    ends_of_turn: set[str] = field(default_factory=set)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def has_reasoning(chat: Chat) -> bool:
+    return any(
+        message.reasoning or _inline_reasoning(message.content)[1].strip()
+        for message in chat.messages
+        if message.role == "assistant"
+    )
+
+
+def _inline_reasoning(content: str) -> tuple[str, str, str]:
+    """Cuts an answer into its opening tag, its reasoning, and the rest from the closing tag on."""
+    head, closed, rest = content.partition(_END_THINK)
+    if closed:
+        before, opened, reasoning = head.partition(THINK)
+        if opened and not before.strip():
+            return before + opened, reasoning, closed + rest
+        # A model whose prompt opened the block writes only the closing tag.
+        if not opened and rest.startswith("\n"):
+            return "", head, closed + rest
+    return "", "", content
+
+
+class ChatRenderer:
+    """Renders one chat."""
+
+    def __init__(
+        self, chat: Chat, args: dict[str, Any], template: ChatTemplate, tokenizer: TextTokenizer
+    ) -> None:
+        self._chat, self._args, self._template = chat, args, template
+        self._special = tokenizer.special_pattern
+        self._layout: Layout = template.layout(args)
+        self._spells_special = [bool(self._special.search(m.content)) for m in chat.messages]
+
+    def render(self) -> RenderedChat:
+        result = RenderedChat(self._render(lambda text, _index, _kind: text))
+        by_message: dict[int, list[Piece]] = {}
+        for piece in self._locate(result.text):
+            if piece.places:
+                by_message.setdefault(piece.message, []).append(piece)
+            else:
+                self._report_omitted(piece, result)
+        for index, pieces in by_message.items():
+            message = self._chat.messages[index]
+            if message.role == "assistant":
+                spans = [self._turn_span(message, [piece.places[0] for piece in pieces], result)]
+                if message.trained and not message.in_prompt:
+                    result.targets += spans
+            else:
+                spans = [(place.start, place.end) for place in pieces[0].places]
+            if not message.trained:
+                result.unweighted += spans
+            self._note_content(index, spans, result)
+        return result
+
+    def _locate(self, text: str) -> list[Piece]:
+        marks = Marks(text)
+        if marks.locate(self._render(marks.wrap)):
+            return marks.pieces
+        # Some templates look at how a question begins or ends, so mark only what masks need.
+        needed = Marks(text)
+
+        def wrap_needed(piece: str, index: int, kind: Kind) -> str:
+            wanted = self._chat.messages[index].role == "assistant" or self._spells_special[index]
+            return needed.wrap(piece, index, kind) if wanted else piece
+
+        if needed.locate(self._render(wrap_needed)):
+            return needed.pieces
+        raise BadRow(
+            "the chat template rewrites its messages, so their tokens cannot be told apart"
+        )
+
+    def _render(self, wrap: _Wrap) -> str:
+        messages = []
+        for index, message in enumerate(self._chat.messages):
+            entry: dict[str, Any] = {"role": message.role, "content": message.content}
+            if message.role == "assistant":
+                entry |= self._assistant_entry(message, index, wrap)
+            elif message.content.strip():
+                entry["content"] = wrap(message.content, index, Kind.CONTENT)
+            messages.append(entry | message.extras)
+        return self._template.render(messages, self._args)
+
+    def _assistant_entry(self, message: Message, index: int, wrap: _Wrap) -> dict[str, Any]:
+        entry: dict[str, Any] = {}
+        key, reasoning, prefix = self._layout.reasoning_key, message.reasoning, ""
+        opening, inline, content = _inline_reasoning(message.content)
+        if opening or inline:
+            content = content.removeprefix(_END_THINK)
+            if reasoning and inline.strip() not in ("", reasoning.strip()):
+                raise BadRow(f"message {index + 1} has two different reasonings")
+            if key:
+                reasoning, content = reasoning or inline.strip("\n"), content.lstrip("\n")
+            else:
+                # The template has no place for reasoning, so it stays where it was written.
+                reasoning = "" if inline.strip() else reasoning
+                inline = wrap(inline, index, Kind.REASONING) if inline.strip() else inline
+                prefix = opening + inline + _END_THINK
+        elif key and content.lstrip().startswith(THINK):
+            raise BadRow(f"message {index + 1} opens {THINK} and does not close it")
+        if reasoning.strip():
+            entry[key or "reasoning_content"] = wrap(reasoning, index, Kind.REASONING)
+        elif key and _END_THINK in content:
+            # Else Qwen's templates would cut the answer at a tag that it only mentions.
+            entry[key] = ""
+        if content.strip() or not message.tool_calls:
+            content = wrap(content, index, Kind.CONTENT)
+        entry["content"] = prefix + content
+        for call in message.tool_calls:
+            name = wrap(call.name, index, Kind.CALL)
+            function = {"name": name, "arguments": drop_undeclared_nulls(call, self._chat.tools)}
+            identity = {} if call.id is None else {"id": call.id}
+            entry.setdefault("tool_calls", []).append(
+                identity | {"type": "function", "function": function}
+            )
+        return entry
+
+    def _report_omitted(self, piece: Piece, result: RenderedChat) -> None:
+        message = self._chat.messages[piece.message]
+        cause = (
+            f"the chat template leaves out the {piece.kind.value} of message {piece.message + 1}"
+        )
+        if piece.kind is Kind.REASONING:
+            result.notes.setdefault("reasoning_omitted", cause)
+        elif piece.kind is Kind.CONTENT and message.tool_calls:
+            result.notes.setdefault("text_beside_call_omitted", cause)
+        else:
+            raise BadRow(f"{cause} ({message.role}); name one that prints it in data.template")
+
+    def _note_content(self, index: int, spans: list[Span], result: RenderedChat) -> None:
+        message, what = self._chat.messages[index], f"message {index + 1}"
+        if self._spells_special[index] and message.role in ("user", "tool"):
+            result.literal += spans
+            result.notes.setdefault("special_token_as_text", f"{what} spells out a special token")
+        elif self._spells_special[index]:
+            result.notes.setdefault("special_token_kept", f"{what} holds a special token")
+        if message.role == "assistant" and not (message.content.strip() or message.tool_calls):
+            result.notes.setdefault("empty_answer", f"{what} is an empty answer")
+
+    def _turn_span(self, message: Message, places: list[Place], result: RenderedChat) -> Span:
+        first, last = min(places), max(places)
+        return self._turn_start(result.text, first), self._turn_end(message, last, result)
+
+    def _turn_start(self, text: str, first: Place) -> int:
+        header, supplied = self._layout.header, self._layout.supplied
+        found = text.rfind(header, first.before, first.start)
+        if found < 0 or not header:
+            return first.start
+        start = found + len(header)
+        if empty := _EMPTY_THINK.match(text, start, first.start):
+            return empty.end()
+        if supplied and text.startswith(THINK, start):
+            return start + shared_length(supplied, text[start : first.start])
+        return start
+
+    def _turn_end(self, message: Message, last: Place, result: RenderedChat) -> int:
+        text, end_of_turn, start = result.text, self._layout.end_of_turn, last.end
+        if message.tool_calls:
+            # Arguments carry no marks, so step over the special tokens that they spell out.
+            arguments = json.dumps(
+                message.tool_calls[-1].arguments, ensure_ascii=False, default=str
+            )
+            for token in self._special.findall(arguments):
+                start = max(start, text.find(token, start, last.after) + len(token))
+        found = text.find(end_of_turn, start, last.after) if end_of_turn else -1
+        if found < 0 and message.tool_calls:
+            # A call may close with a token of its own, such as Llama's <|eom_id|>.
+            if not (token := self._special.search(text, start, last.after)):
+                raise BadRow("the chat template does not end its tool call with a special token")
+            found, end_of_turn = token.start(), token[0]
+        if found < 0:
+            return last.end
+        result.ends_of_turn.add(end_of_turn)
+        return found + len(end_of_turn)

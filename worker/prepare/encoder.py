@@ -1,0 +1,253 @@
+"""Turns records into examples. This is the work that is spread over the cores."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from prepare.columns import Columns
+from prepare.errors import BadRow, JobError, quote, suggest
+from prepare.model import FIELD, Model
+from prepare.readers.record import Record
+from prepare.request import RowOptions
+from prepare.rows import IGNORED, Chat, Tokens, read_chat, read_tokens
+from prepare.sources import DataFile
+from prepare.template_source import TemplateSource
+from prepare.tools import read_tools
+from prepare.values import as_text, fields_of
+
+if TYPE_CHECKING:
+    from prepare.template import ChatTemplate
+    from prepare.tokenizer import Span, TextTokenizer
+
+
+@dataclass
+class Outcome:
+    """What became of one row."""
+
+    row: int
+    # None if the row is dropped. It then has exactly one note.
+    tokens: Tokens | None = None
+    targets: int = 0
+    # Causes by reason.
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Usage:
+    """What the rows needed, which decides the export's overlay and what `plan` shows."""
+
+    templated: bool = False
+    thinking_off: bool = False
+    # The ids that end a trained turn or text.
+    stop_ids: set[int] = field(default_factory=set)
+    mapped_columns: set[str] = field(default_factory=set)
+    warnings: set[str] = field(default_factory=set)
+
+    def add(self, other: "Usage") -> None:
+        self.templated |= other.templated
+        self.thinking_off |= other.thinking_off
+        self.stop_ids.update(other.stop_ids)
+        self.mapped_columns.update(other.mapped_columns)
+        self.warnings.update(other.warnings)
+
+
+class Encoder:
+    """Loads the tokenizer and the template only when a row needs them."""
+
+    def __init__(self, model: Model, template: TemplateSource | None, options: RowOptions) -> None:
+        self.model, self.template, self.options = model, template, options
+        self.columns = Columns(options.columns)
+        self._vocab_size: int = model.setting("vocab_size")
+        # One date for every row, and for both renderings of each.
+        self._now = datetime.now()
+        self._compiled: dict[str, ChatTemplate] = {}
+        self._usage = Usage()
+
+    @cached_property
+    def tokenizer(self) -> "TextTokenizer":
+        from prepare.tokenizer import TextTokenizer
+
+        return TextTokenizer(self.model)
+
+    def preload(self, record: Record) -> None:
+        """Loads the tokenizer if this record needs it, so that forked workers share one copy."""
+        try:
+            fields = self.columns.rename(fields_of(record.value(), "the row"))
+            if self.columns.form_of(fields) != "input_ids":
+                _ = self.tokenizer
+        except BadRow:
+            pass
+
+    def encode(self, file: DataFile, records: list[Record]) -> tuple[list[Outcome], Usage]:
+        self._usage = Usage()
+        outcomes = []
+        for record in records:
+            outcome = Outcome(record.row)
+            try:
+                self._fit(self._encode(record, outcome.notes), outcome)
+            except BadRow as error:
+                outcome.notes = {"bad_row": str(error)}
+            except JobError as error:
+                raise JobError(f"{file.name} row {record.row}: {error}", error.field) from None
+            outcomes.append(outcome)
+        return outcomes, self._usage
+
+    def _encode(self, record: Record, notes: dict[str, str]) -> Tokens:
+        written = fields_of(record.value(), "the row")
+        self._usage.mapped_columns.update(written.keys() & self.columns.mapping.values())
+        fields = self.columns.rename(written)
+        form = self.columns.form_of(fields)
+        if form == "input_ids":
+            tokens = read_tokens(fields, notes)
+            self._check_range("labels" if fields.get("labels") else "input_ids", tokens.labels)
+        elif form == "text":
+            tokens = self._encode_text("", as_text(fields["text"], "text"))
+        else:
+            tokens = self._encode_chat(read_chat(form, fields), notes)
+        self._check_range("input_ids" if form == "input_ids" else "the tokenised text", tokens.ids)
+        return tokens
+
+    def _check_range(self, what: str, ids: "array[int]") -> None:
+        values = set(ids) - {IGNORED} if what == "labels" else ids
+        for id_ in (max(values, default=0), min(values, default=0)):
+            if not 0 <= id_ < self._vocab_size:
+                raise BadRow(
+                    f"{what} holds the token id {id_}, "
+                    f"outside the model's vocabulary of {self._vocab_size}"
+                )
+
+    def _encode_text(self, prompt: str, text: str) -> Tokens:
+        if not text.strip():
+            raise BadRow("the text to learn is empty")
+        tokenizer = self.tokenizer
+        literal = [(0, len(prompt))] if tokenizer.special_pattern.search(prompt) else []
+        ids, offsets = tokenizer.encode(prompt + text, literal)
+        prefix = tokenizer.text_prefix
+        if ids[: len(prefix)] != prefix:
+            ids, offsets = prefix + ids, [(0, 0)] * len(prefix) + offsets
+        eos, end = self._eos_id, len(prompt) + len(text)
+        self._usage.stop_ids.add(eos)
+        if not text.rstrip().endswith(tokenizer.decode([eos])):
+            ids, offsets = [*ids, eos], [*offsets, (end, end + 1)]
+        start = 0 if self.options.loss_on_all else len(prompt)
+        return _label(ids, offsets, [(start, end + 1)], [])
+
+    @cached_property
+    def _eos_id(self) -> int:
+        named = self.tokenizer.named.get("eos_token")
+        eos = self.tokenizer.id_of(named) if named else self.model.setting("eos_token_id")
+        eos = eos[0] if isinstance(eos, list) and eos else eos
+        if not isinstance(eos, int):
+            raise JobError(f"{self.model.source} names no eos_token to end a text with", FIELD)
+        return eos
+
+    def _encode_chat(self, chat: Chat, notes: dict[str, str]) -> Tokens:
+        if not self.template:
+            if chat.is_pair:
+                return self._encode_text(*(message.content for message in chat.messages))
+            raise JobError(
+                f"{self.model.source} has no chat template; name a Jinja file in data.template",
+                "data.template",
+            )
+        from prepare.chat import ChatRenderer
+        from prepare.sandbox import TemplateFault
+
+        try:
+            chat.tools = chat.tools or read_tools(self.options.template_args.get("tools"))
+            template = self._compile(self.template, bool(chat.tools))
+            args = self._arguments(chat, template, notes)
+            rendered = ChatRenderer(chat, args, template, self.tokenizer).render()
+        except TemplateFault as fault:
+            raise JobError(
+                f"the chat template of {self.template.name} {fault}", self.template.field
+            ) from None
+        notes.update(rendered.notes)
+        self._note_stops(rendered.ends_of_turn if rendered.targets else None)
+        targets = [(0, len(rendered.text))] if self.options.loss_on_all else rendered.targets
+        ids, offsets = self.tokenizer.encode(rendered.text, rendered.literal)
+        return _label(ids, offsets, targets, rendered.unweighted)
+
+    def _compile(self, source: TemplateSource, has_tools: bool) -> "ChatTemplate":
+        from prepare.template import ChatTemplate
+
+        if not self._compiled:
+            for text in filter(None, (source.text, source.text_for_tools)):
+                self._compiled[text] = ChatTemplate(text, self.tokenizer, self._now)
+            read = set().union(*(template.arguments for template in self._compiled.values()))
+            for name in sorted(self.options.template_args.keys() - read):
+                raise JobError(
+                    f"data.template_args: the chat template never reads {quote(name)}; "
+                    + suggest(name, read),
+                    "data.template_args",
+                )
+        return self._compiled[(has_tools and source.text_for_tools) or source.text]
+
+    def _arguments(
+        self, chat: Chat, template: "ChatTemplate", notes: dict[str, str]
+    ) -> dict[str, Any]:
+        from prepare.chat import has_reasoning
+
+        for name in sorted(chat.template_args.keys() - template.arguments):
+            notes["template_arg_unused"] = f"the chat template never reads {quote(name)}"
+        args = self.options.template_args | chat.template_args
+        if "enable_thinking" in template.arguments - args.keys() and not has_reasoning(chat):
+            args["enable_thinking"] = False
+            self._usage.thinking_off = True
+        if chat.tools:
+            args["tools"] = chat.tools
+            if "tools" not in template.arguments:
+                notes["tools_omitted"] = "the chat template leaves out the row's tools"
+        return args
+
+    def _note_stops(self, ends_of_turn: set[str] | None) -> None:
+        self._usage.templated = True
+        if ends_of_turn is None:
+            return
+        ids = {self.tokenizer.id_of(token) for token in ends_of_turn}
+        self._usage.stop_ids.update(id_ for id_ in ids if id_ is not None)
+        if None in ids or not ids:
+            self._usage.warnings.add(
+                "the chat template does not end an answer with a single token, "
+                "so the trained model will have no token to stop on"
+            )
+
+    def _fit(self, tokens: Tokens, outcome: Outcome) -> None:
+        """Applies max_length, and keeps the example if it has something to learn."""
+        length, limit = len(tokens.ids), self.options.max_length
+        cause = "it has nothing to learn: no token after the first is a target"
+        if length > limit:
+            cause = f"it has {length} tokens and max_length is {limit}"
+            if self.options.too_long != "truncate":
+                outcome.notes = {"too_long": cause}
+                return
+            del tokens.ids[limit:], tokens.labels[limit:]
+            outcome.notes["truncated"] = cause
+            cause += ", which leaves no target"
+        if length:
+            tokens.labels[0] = IGNORED
+        outcome.targets = len(tokens.labels) - tokens.labels.count(IGNORED)
+        if outcome.targets:
+            outcome.tokens = tokens
+        else:
+            outcome.notes = {"no_targets": cause}
+
+
+def _label(
+    ids: list[int], offsets: list["Span"], targets: list["Span"], excluded: list["Span"]
+) -> Tokens:
+    """A token belongs to a span of characters if any of its own lies inside."""
+
+    def tokens_in(span: "Span") -> slice:
+        first = bisect_right(offsets, span[0], key=itemgetter(1))
+        return slice(first, bisect_left(offsets, span[1], key=itemgetter(0)))
+
+    ignored = array("i", [IGNORED]) * len(ids)
+    tokens = Tokens(array("i", ids), ignored[:])
+    for source, spans in ((tokens.ids, targets), (ignored, excluded)):
+        for part in map(tokens_in, spans):
+            tokens.labels[part] = source[part]
+    return tokens

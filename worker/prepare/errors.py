@@ -1,0 +1,50 @@
+"""The ways in which preparation stops, by whose fault it is."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+class JobError(Exception):
+    """The job is at fault, and another try would fail alike."""
+
+    def __init__(self, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class HostError(Exception):
+    """This host or the hub failed, and another try may succeed."""
+
+
+class BadRow(Exception):
+    """One row cannot be used. The message is the cause; the caller adds the file and the row."""
+
+
+class BadFile(Exception):
+    """A file cannot be read any further. The caller adds its name."""
+
+    def __init__(self, cause: str, row: int = 0) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+class Cancelled(BaseException):
+    """Unwinds the stage so that it cleans up. No `except Exception` catches it."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+def quote(value: object) -> str:
+    """A user's value as it appears in a message: on one line, and short."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Names the nearest known name, or else all of them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f'did you mean "{nearest[0]}"?'
+    return f"use one of {', '.join(names)}" if names else "remove it"

@@ -1,0 +1,116 @@
+"""Finds the model's folder, and refuses a model that the engine cannot train."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prepare.errors import JobError, quote
+from prepare.events import Events
+from prepare.request import Request
+
+if TYPE_CHECKING:
+    from prepare.hub import HubRepo
+
+FIELD = "model.source"
+_MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3", "qwen2", "llama")
+_INDEX = "model.safetensors.index.json"
+_WEIGHT_SUFFIXES = {
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data"),
+    *(".h5", ".msgpack", ".ot", ".tflite", ".npz"),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str
+    folder: Path
+    config: dict[str, Any]
+    repo: "HubRepo | None"
+
+    def setting(self, name: str) -> Any:
+        """A value of the language model's config, in either layout."""
+        return (self.config.get("text_config") or {}).get(name, self.config.get(name))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in one of the model's files, which is empty if the file is absent."""
+        return _read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def indexed_weights(self) -> list[str]:
+        """The files that the safetensors index names, none of which may lead out of the folder."""
+        files = sorted(set(map(str, self.read_json(_INDEX).get("weight_map", {}).values())))
+        for file in files:
+            if file.startswith("/") or ".." in Path(file).parts:
+                raise JobError(f"{self.source}: {_INDEX} names {file}, outside the folder", FIELD)
+        return files
+
+    def download_weights(self, events: Events) -> None:
+        if not self.repo:
+            return
+        files = self.indexed_weights() or ["model.safetensors"]
+        self.repo.download(files, events, "downloading the weights")
+
+
+def resolve_model(request: Request, events: Events) -> Model:
+    """Downloads all but the weights, which can wait until the data has proved usable."""
+    source = request.model_source
+    if not source.startswith("/"):
+        return _from_hub(request, events)
+    folder = Path(source)
+    request.access.check_tree(folder, FIELD)
+    if not folder.is_dir():
+        raise JobError(f"{source} is not a folder; give a model's folder or hub id", FIELD)
+    if not (folder / "config.json").is_file():
+        raise JobError(f"{source} has no config.json; give a model in Hugging Face form", FIELD)
+    model = _checked(Model(source, folder, _read_json(folder / "config.json"), None))
+    model.indexed_weights()
+    return model
+
+
+def _from_hub(request: Request, events: Events) -> Model:
+    from prepare.hub import HubRepo
+
+    source, activity = request.model_source, "downloading the model"
+    events.progress(activity)
+    repo = HubRepo("model", source, request.model_revision, FIELD)
+    (config,) = repo.download(["config.json"], events, activity)
+    model = _checked(Model(source, config.parent, _read_json(config), repo))
+    repo.download([file for file in repo.files if _goes_into_export(file)], events, activity)
+    return model
+
+
+def _goes_into_export(file: str) -> bool:
+    if "/" in file:
+        return file.startswith("additional_chat_templates/")
+    return not file.startswith(".") and Path(file).suffix not in _WEIGHT_SUFFIXES
+
+
+def _checked(model: Model) -> Model:
+    model_type = model.config.get("model_type")
+    if model_type not in _MODEL_TYPES:
+        raise JobError(
+            f"{model.source} has the unknown architecture {quote(model_type)}; "
+            f"model_type must be one of {', '.join(_MODEL_TYPES)}",
+            FIELD,
+        )
+    if quantisation := model.setting("quantization_config") or model.setting("quantization"):
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        raise JobError(
+            f"{model.source} is quantised ({method or 'quantization_config'}); "
+            "use the checkpoint that it was made from",
+            FIELD,
+        )
+    vocab_size = model.setting("vocab_size")
+    if type(vocab_size) is not int or not 0 < vocab_size < 2**31:
+        raise JobError(f"{model.source}: vocab_size in config.json is {quote(vocab_size)}", FIELD)
+    return model
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, PermissionError) as error:
+        raise JobError(f"{path} cannot be read as JSON: {error}", FIELD) from error
+    if not isinstance(value, dict):
+        raise JobError(f"{path} does not hold a JSON object", FIELD)
+    return value

@@ -1,0 +1,104 @@
+"""Streams JSON lines, a JSON array, or objects that each span several lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from prepare.errors import BadFile, BadRow
+from prepare.readers.record import Record
+from prepare.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
+
+_CHUNK = 2**20
+# Joining files leaves byte-order marks inside, and DOS tools end a file with Ctrl-Z.
+_BLANK = " \t\n\ufeff\x1a"
+_SKIP_BLANK = re.compile(f"[{_BLANK}]*")
+# Only finds where a value ends, so numbers are left as text.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+
+
+def read_json(text: TextIO, is_array: bool) -> Iterator[Record]:
+    if is_array:
+        yield from _read_values(_Scanner(text, "", 1))
+        return
+    row, first = 0, True
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        row += 1
+        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            yield Record(row, BadRow(TOO_LARGE), len(line))
+            while line and not line.endswith("\n"):
+                line = text.readline(_CHUNK)
+        elif content := line.strip(_BLANK):
+            if first and content.endswith(("{", "[", ",")) and not content.endswith("},"):
+                yield from _read_values(_Scanner(text, line, row))
+                return
+            first = False
+            yield Record(row, content.removesuffix(","), len(line))
+
+
+class _Scanner:
+    """Takes JSON values from a stream, holding little more than one in memory."""
+
+    def __init__(self, text: TextIO, start: str, line: int) -> None:
+        self._text, self._buffer, self._at = text, start, 0
+        self._first_line = line
+
+    def peek(self) -> str:
+        """The next character that is not blank, or "" at the end."""
+        while True:
+            blank = _SKIP_BLANK.match(self._buffer, self._at)
+            self._at = blank.end() if blank else self._at
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def take(self, row: int) -> Record:
+        self.peek()
+        while True:
+            try:
+                _, end = _DECODER.raw_decode(self._buffer, self._at)
+                break
+            except RecursionError:
+                raise BadFile(TOO_DEEP, row) from None
+            except json.JSONDecodeError as error:
+                # Any other error lies well inside the buffer, and more text would not mend it.
+                cut = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
+                if cut and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                    raise BadFile(TOO_LARGE, row) from None
+                if not cut or not self._read_more():
+                    raise self.invalid(error.msg.removesuffix(" at"), row, error.pos) from None
+        content, self._at = self._buffer[self._at : end], end
+        too_large = len(content) > MAX_ROW_CHARACTERS
+        return Record(row, BadRow(TOO_LARGE) if too_large else content, len(content))
+
+    def invalid(self, problem: str, row: int, at: int | None = None) -> BadFile:
+        line = self._first_line + self._buffer.count("\n", 0, self._at if at is None else at)
+        return BadFile(f"the file is not valid JSON: {problem} at line {line}", row)
+
+    def _read_more(self) -> bool:
+        more = self._text.read(_CHUNK)
+        if more:
+            self._first_line += self._buffer.count("\n", 0, self._at)
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
+
+
+def _read_values(scanner: _Scanner) -> Iterator[Record]:
+    row = 0
+    while scanner.peek():
+        if not scanner.skip("["):
+            row += 1
+            yield scanner.take(row)
+            scanner.skip(",")
+            continue
+        while not scanner.skip("]"):
+            row += 1
+            if not scanner.peek():
+                raise scanner.invalid("it ends before the array's closing bracket", row)
+            yield scanner.take(row)
+            if not scanner.skip(",") and scanner.peek() not in ("]", ""):
+                raise scanner.invalid("a comma is missing", row + 1)

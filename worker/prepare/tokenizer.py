@@ -1,0 +1,174 @@
+"""The model's tokenizer, set up as transformers sets it up."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+
+from prepare.errors import BadRow, JobError
+from prepare.model import FIELD, Model
+
+# A range of characters or of tokens: the first, and one past the last.
+Span = tuple[int, int]
+
+_NAMED_TOKENS = tuple(
+    f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+)
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}"
+    r"| ?[^\sLETTERS\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
+_DEFAULT_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    "llama": "LlamaTokenizer",
+}
+# The models for which transformers disregards the class that they name.
+_MISNAMED = ("deepseek-ai/deepseek-r1-distill-llama-*", "deepseek-ai/deepseek-coder-*")
+
+
+class TextTokenizer:
+    def __init__(self, model: Model) -> None:
+        self._backend = _load(model)
+        config = model.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" not in config:
+            config |= model.read_json("special_tokens_map.json")
+        # Such as {"eos_token": "<|im_end|>"}, which templates read.
+        self.named = {key: _spelling(config[key]) for key in _NAMED_TOKENS if config.get(key)}
+        _apply_class(self._backend, model, config)
+        _add_configured_tokens(self._backend, config, list(self.named.values()))
+
+        # What the tokenizer puts before a plain text, such as BOS.
+        sample = self._backend.encode("a")
+        self.text_prefix: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        # A post-processor would trim the spaces from offsets.
+        self._backend.post_processor = None
+
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = {id_ for id_, token in added.items() if token.special}
+        self.special_pattern = _any_of([added[id_].content for id_ in self._special_ids])
+        self.added_pattern = _any_of([token.content for token in added.values()])
+        self._guard = secrets.token_hex(16)
+        self._backend.add_tokens([AddedToken(self._guard, normalized=False)])
+
+    def id_of(self, token: str) -> int | None:
+        id_: int | None = self._backend.token_to_id(token)
+        return id_
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
+
+    def encode(self, text: str, literal: Sequence[Span] = ()) -> tuple[list[int], list[Span]]:
+        """Returns ids and their characters. Special tokens inside `literal` stay text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(_explain_surrogate(text, error.start)) from None
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        if literal:
+            return self._spell_out(text, encoding.ids, encoding.offsets, literal)
+        return encoding.ids, encoding.offsets
+
+    def _spell_out(
+        self, text: str, ids: list[int], offsets: list[Span], literal: Sequence[Span]
+    ) -> tuple[list[int], list[Span]]:
+        """Encodes again each stretch between two real special tokens that holds a spelled one."""
+        special = [at for at, id_ in enumerate(ids) if id_ in self._special_ids]
+        real = [
+            at
+            for at in special
+            if not any(offsets[at][0] < end and start < offsets[at][1] for start, end in literal)
+        ]
+        for before, after in reversed(list(pairwise([-1, *real, len(ids)]))):
+            if self._special_ids.isdisjoint(ids[before + 1 : after]):
+                continue
+            start = offsets[before][1] if before >= 0 else 0
+            end = offsets[after][0] if after < len(ids) else len(text)
+            # Some tokenizers put a space before the start of a text, which this stretch is not.
+            guard = self._guard if start else ""
+            self._backend.encode_special_tokens = True
+            stretch = self._backend.encode(guard + text[start:end], add_special_tokens=False)
+            self._backend.encode_special_tokens = False
+            skip, shift = int(bool(guard)), start - len(guard)
+            ids[before + 1 : after] = stretch.ids[skip:]
+            offsets[before + 1 : after] = [
+                (a + shift, b + shift) for a, b in stretch.offsets[skip:]
+            ]
+        return ids, offsets
+
+
+def _load(model: Model) -> Any:
+    path = model.folder / "tokenizer.json"
+    if not path.is_file():
+        raise JobError(
+            f"{model.source} has no tokenizer.json; add one, or give rows of input_ids", FIELD
+        )
+    try:
+        backend: Any = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library has no error type of its own.
+        raise JobError(f"{path} is not a tokenizer: {error}", FIELD) from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _apply_class(backend: Any, model: Model, config: dict[str, Any]) -> None:
+    """For these classes transformers keeps the file's vocabulary and splits text its own way."""
+    model_type = model.config["model_type"]
+    name = config.get("tokenizer_class") or model.config.get("tokenizer_class")
+    if not name or model_type == "qwen2":
+        name = _DEFAULT_CLASSES[model_type]
+    if any(fnmatchcase(model.source.lower(), pattern) for pattern in _MISNAMED):
+        return
+    name, prefix_space = name.removesuffix("Fast"), config.get("add_prefix_space")
+    if name in _QWEN_LETTERS:
+        words = Regex(_QWEN_WORDS.replace("LETTERS", _QWEN_LETTERS[name]))
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(words, "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False),
+            ]
+        )
+    elif name == "GPT2Tokenizer":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _add_configured_tokens(backend: Any, config: dict[str, Any], named: list[str]) -> None:
+    """tokenizer_config.json may add tokens to those of tokenizer.json, or change their flags."""
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    tokens = [AddedToken(t["content"], **{f: t[f] for f in flags if f in t}) for _, t in listed]
+    backend.add_tokens(tokens)
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    wanted = named + [_spelling(t) for t in (extra.values() if isinstance(extra, dict) else extra)]
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([token for token in wanted if token not in present])
+
+
+def _spelling(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _explain_surrogate(text: str, at: int) -> str:
+    code, before = ord(text[at]), text[max(at - 20, 0) : at]
+    if 0xDC80 <= code <= 0xDCFF:
+        return f"byte 0x{code - 0xDC00:02X} after {before!r} is not UTF-8; save the file as UTF-8"
+    return f"\\u{code:04x} after {before!r} is half of a character"
