@@ -1,0 +1,2 @@
+add_subdirectory(gated_delta)
+add_subdirectory(kernels)

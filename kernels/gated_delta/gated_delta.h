@@ -53,18 +53,14 @@ struct GatedDeltaGradients {
   float* dt_bias = nullptr;  // Added to.
 };
 
-enum class GatedDeltaKernels : uint8_t {
-  kFastest,  // For the current device.
-  kSm80,     // Those that run on every supported device.
-};
-
 // What both passes need beside their operands. Pointers are to device memory.
 struct GatedDeltaContext {
   GatedDeltaShape shape;
   const int32_t* table = nullptr;  // A copy of what FillGatedDeltaTable wrote; 16-byte aligned.
   void* scratch = nullptr;         // 256-byte aligned. Holds nothing between calls.
   cudaStream_t stream = nullptr;
-  GatedDeltaKernels kernels = GatedDeltaKernels::kFastest;
+  // Bytes a block, to run as a GPU with less shared memory would. 0: the device's own limit.
+  int shared_memory_limit = 0;
 };
 
 // These four need no GPU, and refuse a shape that the kernels do not support. The sizes hold for
@@ -76,7 +72,7 @@ int64_t GatedDeltaTableSize(const GatedDeltaShape& shape);  // In elements.
 void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
                          std::span<int32_t> table);
 
-// y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned.
+// y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned, and unused if its size is 0.
 void GatedDeltaForward(const GatedDeltaContext& context, const GatedDeltaInputs& in,
                        GatedDeltaColumns<void> y, void* saved);
 void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs& in,

@@ -1,0 +1,2 @@
+add_executable(gated_delta_bench gated_delta_bench.cc)
+target_link_libraries(gated_delta_bench PRIVATE temper_gated_delta)

@@ -1,0 +1,240 @@
+// Built twice: for a GPU, and for the emulator.
+#include <cuda_runtime_api.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <limits>
+#include <vector>
+
+#include "tests/kernels/gated_delta/bf16.h"
+#include "tests/kernels/gated_delta/reference.h"
+#include "tests/kernels/gated_delta/run_kernels.h"
+
+#ifdef TEMPER_EMULATED
+#define GatedDeltaTest EmulatedGatedDeltaTest
+#endif
+
+namespace temper::kernels {
+namespace {
+
+constexpr double kOutputTolerance = 0.01;
+constexpr double kGradientTolerance = 0.02;
+
+class GatedDeltaTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    int devices = 0;
+    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
+  }
+};
+
+// The floor is on the norm of the error.
+void ExpectClose(const char* name, const Numbers& got, const Numbers& want, double tolerance,
+                 double floor) {
+  ASSERT_EQ(got.size(), want.size()) << name;
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    error += (got[i] - want[i]) * (got[i] - want[i]);
+    norm += want[i] * want[i];
+  }
+  EXPECT_LE(std::sqrt(error), tolerance * std::sqrt(norm) + floor) << name;
+  std::printf("  %s %.2f%%", name, 100 * std::sqrt(error / norm));
+}
+
+void ExpectMatchesReference(const DeltaCase& c, double floor = 0) {
+  const DeltaResult got = RunKernels(c);
+  const DeltaResult want = RunReference(c);
+  ExpectClose("y", got.y, want.y, kOutputTolerance, 0);
+  ExpectClose("dq", got.d.q, want.d.q, kGradientTolerance, floor);
+  ExpectClose("dk", got.d.k, want.d.k, kGradientTolerance, floor);
+  ExpectClose("dv", got.d.v, want.d.v, kGradientTolerance, floor);
+  ExpectClose("da", got.d.a, want.d.a, kGradientTolerance, floor);
+  ExpectClose("db", got.d.b, want.d.b, kGradientTolerance, floor);
+  ExpectClose("d_a_log", got.d.a_log, want.d.a_log, kGradientTolerance, floor);
+  ExpectClose("d_dt_bias", got.d.dt_bias, want.d.dt_bias, kGradientTolerance, floor);
+  std::printf("\n");
+}
+
+DeltaCase WithRate(DeltaCase c, float rate) {
+  std::ranges::fill(c.in.a_log, std::log(rate));
+  return c;
+}
+
+DeltaCase WithIdenticalKeys(DeltaCase c) {
+  for (size_t i = 0; i < c.in.k.size(); ++i) c.in.k[i] = c.in.k[i % (c.key_heads * kDim)];
+  return c;
+}
+
+template <typename Change>
+void Transform(Numbers& numbers, Change change) {
+  for (double& x : numbers) x = FromBf16(ToBf16(change(x)));
+}
+
+// The members that have a row a token.
+std::vector<Numbers*> ByToken(DeltaOperands& operands, Numbers& outputs) {
+  return {&operands.q, &operands.k, &operands.v, &operands.a, &operands.b, &outputs};
+}
+
+void KeepTokens(const std::vector<Numbers*>& members, int64_t tokens, int64_t start, int64_t end) {
+  for (Numbers* numbers : members) {
+    const int64_t width = std::ssize(*numbers) / tokens;
+    *numbers = Numbers(numbers->begin() + start * width, numbers->begin() + end * width);
+  }
+}
+
+// Expects example e's part of a pack's result to be, bit for bit, its result alone.
+void ExpectAsIfAlone(DeltaCase c, DeltaResult packed, int e) {
+  const int32_t start = c.bounds[e];
+  const int32_t end = c.bounds[e + 1];
+  KeepTokens(ByToken(packed.d, packed.y), c.tokens(), start, end);
+  KeepTokens(ByToken(c.in, c.dy), c.tokens(), start, end);
+  c.bounds = {0, end - start};
+  const DeltaResult alone = RunKernels(c);
+  packed.d.a_log = alone.d.a_log;
+  packed.d.dt_bias = alone.d.dt_bias;
+  EXPECT_TRUE(packed == alone) << "example " << e;
+}
+
+TEST_F(GatedDeltaTest, RaggedLengthsMatchTheRecurrence) {
+  ExpectMatchesReference(RandomCase(2, 6, {1, 2, 3, 4, 63, 64, 65, 130}));
+}
+
+TEST_F(GatedDeltaTest, SlowDecayCarriesTheStateFar) {
+  ExpectMatchesReference(WithRate(RandomCase(2, 2, {700, 128}), 1e-3F));
+}
+
+TEST_F(GatedDeltaTest, GatesNearZero) {
+  ExpectMatchesReference(WithRate(RandomCase(2, 6, {130}), 1e-6F));
+}
+
+TEST_F(GatedDeltaTest, SteepGates) {
+  ExpectMatchesReference(WithRate(RandomCase(2, 6, {130}), 16));
+}
+
+TEST_F(GatedDeltaTest, GatesThatForgetEverything) {
+  DeltaCase c = WithRate(RandomCase(1, 2, {130}), 1e4F);
+  std::ranges::fill(c.in.dt_bias, 100);
+  ExpectMatchesReference(c, /*floor=*/1e-9);
+}
+
+TEST_F(GatedDeltaTest, SaturatedGatesOfBothSigns) {
+  DeltaCase c = RandomCase(2, 6, {130});
+  Transform(c.in.a, [](double a) { return 50 * a; });
+  Transform(c.in.b, [](double b) { return 50 * b; });
+  ExpectMatchesReference(c);
+}
+
+TEST_F(GatedDeltaTest, IdenticalKeys) {
+  ExpectMatchesReference(WithIdenticalKeys(RandomCase(2, 6, {130})));
+}
+
+// Both extremes at once make the decay's gradients, of order 1e-6, the small remainder of bf16
+// terms that cancel. They alone need the floor: see "Accuracy" in docs/gated-delta.md.
+TEST_F(GatedDeltaTest, IdenticalKeysWithGatesNearZero) {
+  ExpectMatchesReference(WithRate(WithIdenticalKeys(RandomCase(2, 6, {130})), 1e-6F),
+                         /*floor=*/1e-7);
+}
+
+TEST_F(GatedDeltaTest, IdenticalKeysWithSteepGates) {
+  ExpectMatchesReference(WithRate(WithIdenticalKeys(RandomCase(2, 6, {130})), 16));
+}
+
+TEST_F(GatedDeltaTest, InputsAfterSiluWithTinyGradients) {
+  DeltaCase c = RandomCase(2, 4, {200});
+  for (Numbers* numbers : {&c.in.q, &c.in.k, &c.in.v}) {
+    Transform(*numbers, [](double x) { return (x + 1) / (1 + std::exp(-x - 1)); });
+  }
+  Transform(c.dy, [](double dy) { return dy * 1e-9; });
+  ExpectMatchesReference(c);
+}
+
+TEST_F(GatedDeltaTest, QueriesAndKeysNearAndAtZero) {
+  DeltaCase c = RandomCase(1, 2, {70});
+  for (Numbers* numbers : {&c.in.q, &c.in.k}) {
+    Transform(*numbers, [](double x) { return x * 1e-4; });
+    std::fill_n(numbers->begin() + 5 * kDim, kDim, 0);
+  }
+  ExpectMatchesReference(c);
+}
+
+// More than a block has warps to prepare them, and too many for anything to be saved.
+TEST_F(GatedDeltaTest, ManyValueHeadsAKeyHead) { ExpectMatchesReference(RandomCase(2, 18, {67})); }
+
+TEST_F(GatedDeltaTest, MoreExamplesThanTheGridHasRoomFor) {
+  std::vector<int> lengths(70);
+  for (int e = 0; e < std::ssize(lengths); ++e) lengths[e] = 1 + e % 16;
+  lengths[40] = 129;
+  ExpectMatchesReference(RandomCase(1, 1, lengths));
+}
+
+TEST_F(GatedDeltaTest, PackedExampleIgnoresItsNeighbours) {
+  const DeltaCase c = WithRate(RandomCase(1, 2, {70, 5, 1, 64, 65}), 1e-3F);
+  const DeltaResult packed = RunKernels(c);
+  for (int e = 0; e < 5; ++e) ExpectAsIfAlone(c, packed, e);
+}
+
+TEST_F(GatedDeltaTest, NanStaysInItsExample) {
+  DeltaCase c = RandomCase(1, 2, {5, 70, 5});
+  for (Numbers* numbers : ByToken(c.in, c.dy)) {
+    const int64_t width = std::ssize(*numbers) / c.tokens();
+    std::fill_n(numbers->begin() + 5 * width, 70 * width, std::numeric_limits<double>::quiet_NaN());
+  }
+  const DeltaResult packed = RunKernels(c);
+  ExpectAsIfAlone(c, packed, 0);
+  ExpectAsIfAlone(c, packed, 2);
+}
+
+TEST_F(GatedDeltaTest, NanInAGateReachesTheOutput) {
+  for (Numbers DeltaOperands::* gate : {&DeltaOperands::a, &DeltaOperands::b}) {
+    DeltaCase c = RandomCase(1, 1, {9});
+    (c.in.*gate)[4] = std::numeric_limits<double>::quiet_NaN();
+    EXPECT_TRUE(std::isnan(RunKernels(c).y[4 * kDim]));
+  }
+}
+
+TEST_F(GatedDeltaTest, BitsDependOnNeitherBuffersNorSharedMemory) {
+  const DeltaCase c = RandomCase(1, 2, {200, 3, 65});
+  const DeltaResult first = RunKernels(c);
+  for (const int kib : {99, 128, 163}) {
+    EXPECT_TRUE(RunKernels(c, {.shared_memory_limit = kib * 1024, .poison = 0x47}) == first) << kib;
+  }
+}
+
+TEST_F(GatedDeltaTest, ParameterGradientsAreAddedTo) {
+  const DeltaCase c = RandomCase(1, 2, {20});
+  DeltaResult doubled = RunKernels(c);
+  for (double& x : doubled.d.a_log) x *= 2;
+  for (double& x : doubled.d.dt_bias) x *= 2;
+  EXPECT_TRUE(RunKernels(c, {.backward_passes = 2}) == doubled);
+}
+
+TEST_F(GatedDeltaTest, TooLittleSharedMemoryIsRefused) {
+  EXPECT_THROW(RunKernels(RandomCase(1, 1, {1}), {.shared_memory_limit = 64 * 1024}),
+               std::invalid_argument);
+}
+
+#ifndef TEMPER_EMULATED
+
+TEST_F(GatedDeltaTest, LargeModelsHeads) {
+  for (const int value_heads : {16, 32, 48}) {
+    const DeltaCase c = RandomCase(16, value_heads, {700, 1, 130, 63, 322});
+    ExpectMatchesReference(c);
+    EXPECT_TRUE(RunKernels(c) == RunKernels(c, {.shared_memory_limit = 163 * 1024}));
+  }
+}
+
+TEST_F(GatedDeltaTest, LargeExample) { ExpectMatchesReference(RandomCase(2, 2, {32768})); }
+
+TEST_F(GatedDeltaTest, LargeNumberOfExamples) {
+  std::vector<int> lengths(3000);
+  for (int e = 0; e < std::ssize(lengths); ++e) lengths[e] = 1 + e % 16;
+  ExpectMatchesReference(RandomCase(2, 2, lengths));
+}
+
+#endif
+
+}  // namespace
+}  // namespace temper::kernels

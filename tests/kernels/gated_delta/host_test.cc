@@ -1,0 +1,84 @@
+// What needs neither a GPU nor the emulator.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/gated_delta/gated_delta.h"
+#include "tests/kernels/gated_delta/reference.h"
+
+namespace temper::kernels {
+namespace {
+
+constexpr GatedDeltaShape kShape{10, 2, 6, 128, 128};
+
+auto IsRefused(const char* cause) {
+  return testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(cause));
+}
+
+TEST(GatedDeltaReferenceTest, RecallsTheLatestValueOfAKey) {
+  DeltaCase c = RandomCase(1, 1, {2});
+  c.in.q = c.in.k = Numbers(2 * kDim, 1);
+  c.in.b = {40, 40};
+  const Numbers y = RunReference(c).y;
+  for (size_t i = 0; i < y.size(); ++i) EXPECT_NEAR(y[i], c.in.v[i] / std::sqrt(kDim), 1e-7);
+}
+
+TEST(GatedDeltaReferenceTest, GradientsMatchFiniteDifferences) {
+  const DeltaCase c = RandomCase(1, 2, {40, 3});
+  const DeltaOperands gradients = RunReference(c).d;
+  for (const auto member :
+       {&DeltaOperands::q, &DeltaOperands::k, &DeltaOperands::v, &DeltaOperands::a,
+        &DeltaOperands::b, &DeltaOperands::a_log, &DeltaOperands::dt_bias}) {
+    const Numbers& gradient = gradients.*member;
+    const auto loss = [&](double step) {
+      DeltaCase moved = c;
+      for (size_t i = 0; i < gradient.size(); ++i) (moved.in.*member)[i] += step * c.dy[i];
+      const Numbers y = RunReference(moved).y;
+      return std::inner_product(y.begin(), y.end(), c.dy.begin(), 0.0);
+    };
+    const double slope = std::inner_product(gradient.begin(), gradient.end(), c.dy.begin(), 0.0);
+    EXPECT_NEAR((loss(1e-5) - loss(-1e-5)) / 2e-5, slope, 1e-6 * std::abs(slope));
+  }
+}
+
+TEST(GatedDeltaHostTest, UnsupportedShapesAreRefused) {
+  EXPECT_THAT([] { GatedDeltaSavedBytes({10, 2, 6, 64, 128}); }, IsRefused("key heads of 64"));
+  EXPECT_THAT([] { GatedDeltaScratchBytes({10, 2, 6, 128, 256}); }, IsRefused("heads of 256"));
+  EXPECT_THAT([] { GatedDeltaTableSize({10, 4, 6, 128, 128}); }, IsRefused("4 key heads and 6"));
+  EXPECT_THAT([] { GatedDeltaTableSize({10, 0, 6, 128, 128}); }, IsRefused("0 key heads"));
+  EXPECT_THAT([] { GatedDeltaTableSize({0, 2, 6, 128, 128}); }, IsRefused("0 tokens"));
+}
+
+TEST(GatedDeltaHostTest, BadBoundsAreRefused) {
+  std::vector<int32_t> table(GatedDeltaTableSize(kShape));
+  for (const auto& bounds :
+       std::vector<std::vector<int32_t>>{{}, {1, 10}, {0, 9}, {0, 4, 4, 10}, {0, 12, 10}}) {
+    EXPECT_THAT([&] { FillGatedDeltaTable(kShape, bounds, table); }, IsRefused("rise strictly"));
+  }
+  table.pop_back();
+  EXPECT_THAT([&] { FillGatedDeltaTable(kShape, std::vector{0, 10}, table); }, IsRefused("needs"));
+}
+
+TEST(GatedDeltaHostTest, BadOperandsAreRefusedBeforeAnyLaunch) {
+  alignas(256) static float memory[64];
+  const GatedDeltaContext context{kShape, reinterpret_cast<int32_t*>(memory), memory};
+  const GatedDeltaInputs in{{memory, 1280}, {memory, 6}, {memory, 6}, memory, memory};
+  const auto forward = [&](GatedDeltaColumns<void> y, void* saved) {
+    return [=] { GatedDeltaForward(context, in, y, saved); };
+  };
+  EXPECT_THAT(forward({memory, 760}, memory), IsRefused("y has a stride of 760"));
+  EXPECT_THAT(forward({memory, 772}, memory), IsRefused("y has a stride of 772"));
+  EXPECT_THAT(forward({memory + 1, 768}, memory), IsRefused("y must start at a multiple of 16"));
+  EXPECT_THAT(forward({memory, 768}, nullptr), IsRefused("saved is null"));
+}
+
+TEST(GatedDeltaHostTest, LargeModelsSaveNothing) {
+  EXPECT_EQ(GatedDeltaSavedBytes({8192, 16, 48, 128, 128}), 0);
+}
+
+}  // namespace
+}  // namespace temper::kernels
