@@ -1,0 +1,3 @@
+temper_library(temper_cuda_ops
+  SOURCES cuda_ops.cc device_pack.cc flash_attention.cc layout.cc products.cc uploader.cc
+  DEPS temper_kernels temper_gated_delta wheel::cublaslt wheel::torch_cuda)

@@ -1,0 +1,332 @@
+#include "engine/ops/cuda/cuda_ops.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/ops/cuda/attention.h"
+#include "engine/ops/cuda/delta_shape.h"
+#include "engine/ops/cuda/device_pack.h"
+#include "engine/ops/cuda/layout.h"
+#include "engine/ops/cuda/products.h"
+#include "kernels/adamw.h"
+#include "kernels/column_sums.h"
+#include "kernels/conv_silu.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/gated_rms_norm.h"
+#include "kernels/gates.h"
+#include "kernels/qk_rotary.h"
+#include "kernels/rms_norm.h"
+#include "kernels/rows.h"
+#include "kernels/vectors.h"
+
+namespace temper {
+namespace cuda_ops {
+namespace {
+
+template <typename Void = const void>
+kernels::GatedDeltaColumns<Void> Columns(const Tensor& t) {
+  Require(t.dtype == DType::kBF16, "bf16");
+  return {t.data, t.stride};
+}
+
+kernels::GatedDeltaInputs AsDeltaInputs(const DeltaInputs& in) {
+  return {Columns(in.qkv), Columns(in.a), Columns(in.b), AsFloats(in.a_log), AsFloats(in.dt_bias)};
+}
+
+kernels::AdamVectors AsAdamVectors(const AdamState& state) {
+  kernels::AdamVectors vectors = {.gradients = AsFloats(state.gradients),
+                                  .first_moments = AsFloats(state.first_moments),
+                                  .second_moments = AsFloats(state.second_moments),
+                                  .size = state.weights.size()};
+  if (state.weights.dtype == DType::kBF16) {
+    Require(state.remainders.size() == vectors.size, "a remainder for each bf16 weight");
+    vectors.high_halves = state.weights.as<uint16_t>();
+    vectors.remainders = state.remainders.as<int16_t>();
+  } else {
+    vectors.weights = AsFloats(state.weights);
+  }
+  return vectors;
+}
+
+kernels::AdamFactors AsAdamFactors(const AdamStep& step) {
+  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.step); };
+  return {.weight_kept = static_cast<float>(1 - step.learning_rate * step.weight_decay),
+          .first_rate = static_cast<float>(1 - step.beta1),
+          .beta2 = static_cast<float>(step.beta2),
+          .second_rate = static_cast<float>(1 - step.beta2),
+          .step_size = static_cast<float>(step.learning_rate / correction(step.beta1)),
+          .second_correction = static_cast<float>(1 / std::sqrt(correction(step.beta2))),
+          .epsilon = static_cast<float>(step.epsilon),
+          .max_grad_norm = static_cast<float>(step.max_grad_norm)};
+}
+
+class CudaOps final : public Ops {
+ public:
+  CudaOps(const OpsShape& shape, bool deterministic, const ScratchLayout& layout, Tensor scratch,
+          cudaStream_t stream, CudaKernels /*choice*/)
+      : shape_(shape),
+        stream_(stream),
+        workspace_(layout.workspace.In(scratch)),
+        partials_{workspace_.as<float>(), Products::kWorkspaceBytes / SizeOf(DType::kF32)},
+        frequencies_(layout.frequencies.In(scratch)),
+        bias_(layout.bias.In(scratch)),
+        uploader_(layout.tables.In(scratch), stream),
+        products_(workspace_.data, stream),
+        attention_(MakeFlashAttention(shape, deterministic, stream)) {
+    Check(cudaMemcpyAsync(frequencies_.data, shape_.rotary_frequencies.data(), frequencies_.bytes(),
+                          cudaMemcpyHostToDevice, stream));
+  }
+
+  void SetPack(const Pack& pack) override {
+    CheckPack(shape_, pack);
+    uploader_.Begin();
+    pack_ = AddPack(shape_, pack, uploader_);
+    attention_->SetBounds(pack.bounds, uploader_);
+    uploader_.Send();
+  }
+
+  void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override {
+    Require(bias.size() <= bias_.size(), "a bias no wider than a layer's widest projection");
+    Launch(kernels::RoundToBf16, AsFloats(bias), bias.size(), bias_.as<uint16_t>());
+    products_.Run({.left = x,
+                   .right = weight,
+                   .right_transposed = true,
+                   .addend = residual,
+                   .bias = bias.empty() ? nullptr : bias_.data,
+                   .out = y});
+  }
+
+  void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) override {
+    products_.Run({.left = dy, .right = weight, .out = dx});
+  }
+
+  void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+                            Tensor d_bias) override {
+    products_.Run({.left = dy,
+                   .left_transposed = true,
+                   .right = x,
+                   .addend = write == Write::kAdd ? d_weight : Tensor{},
+                   .out = d_weight});
+    if (!d_bias.empty()) Launch(kernels::AddColumnSums, AsMatrix(dy), AsFloats(d_bias), partials_);
+  }
+
+  void Embed(Tensor table, Tensor y) override {
+    Launch(kernels::GatherRows, AsMatrix(table), pack_.tokens.ids, shape_.max_tokens, ByToken(y));
+  }
+
+  void EmbedBackward(Tensor dy, Tensor d_table) override {
+    Launch(kernels::AddRowsById, ByToken(dy), pack_.tokens, AsAlignedFloats(d_table));
+  }
+
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) override {
+    Launch(kernels::RmsNorm, AsMatrix(x), AsMatrix(residual), Scale(weight), AsMatrix(y));
+  }
+
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
+                       Tensor d_weight) override {
+    Launch(kernels::RmsNormBackward, AsMatrix(dy), AsMatrix(x), Scale(weight), AsMatrix(d_residual),
+           AsMatrix(dx), AsFloats(d_weight), partials_);
+  }
+
+  void SwiGlu(Tensor gate_up, Tensor y) override {
+    Launch(kernels::SwiGlu, AsMatrix(gate_up), AsMatrix(y));
+  }
+
+  void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) override {
+    Launch(kernels::SwiGluBackward, AsMatrix(dy), AsMatrix(gate_up), AsMatrix(d_gate_up));
+  }
+
+  void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
+    Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
+    Launch(kernels::QkRotary, Rotary(),
+           kernels::RotaryHeads{Queries(projected), QueryStep(), Scale(q_weight), ByToken(q)},
+           kernels::RotaryHeads{Keys(projected), HeadDim(), Scale(k_weight), ByToken(k)});
+  }
+
+  void QkRotaryBackward(Tensor dq, Tensor dk, Tensor projected, Tensor q_weight, Tensor k_weight,
+                        Tensor d_projected, Tensor d_q_weight, Tensor d_k_weight) override {
+    Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
+    Launch(kernels::QkRotaryBackward, Rotary(),
+           kernels::RotaryHeads{Queries(projected), QueryStep(), Scale(q_weight), ByToken(dq),
+                                Queries(d_projected), AsFloats(d_q_weight)},
+           kernels::RotaryHeads{Keys(projected), HeadDim(), Scale(k_weight), ByToken(dk),
+                                Keys(d_projected), AsFloats(d_k_weight)},
+           partials_);
+  }
+
+  void Attention(Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved) override {
+    attention_->Forward({q, k, v}, y, saved.as<float>());
+  }
+
+  void AttentionBackward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved, Tensor dq,
+                         Tensor dk, Tensor dv) override {
+    attention_->Backward(dy, {q, k, v}, y, saved.as<float>(), {dq, dk, dv});
+  }
+
+  void AttentionGate(Tensor x, Tensor projected, Tensor y) override {
+    Launch(kernels::AttentionGate, AsMatrix(x), AsMatrix(projected), HeadDim(), AsMatrix(y));
+  }
+
+  void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
+                             Tensor d_projected) override {
+    Launch(kernels::AttentionGateBackward, AsMatrix(dy), AsMatrix(x), AsMatrix(projected),
+           HeadDim(), AsMatrix(dx), AsMatrix(d_projected));
+  }
+
+  void ConvSilu(Tensor x, Tensor filter, Tensor y) override {
+    Launch(kernels::ConvSilu, ByToken(x), Filter(filter), ByToken(y));
+  }
+
+  void ConvSiluBackward(Tensor dy, Tensor x, Tensor filter, Tensor dx, Tensor d_filter) override {
+    Launch(kernels::ConvSiluBackward, ByToken(dy), ByToken(x), Filter(filter), ByToken(dx),
+           AsFloats(d_filter), partials_);
+  }
+
+  void GatedDelta(const DeltaInputs& in, Tensor y, Tensor saved) override {
+    kernels::GatedDeltaForward(DeltaContext(), AsDeltaInputs(in), Columns<void>(y), saved.data);
+  }
+
+  void GatedDeltaBackward(Tensor dy, const DeltaInputs& in, Tensor saved,
+                          const DeltaInputs& d_in) override {
+    kernels::GatedDeltaBackward(
+        DeltaContext(), AsDeltaInputs(in), Columns(dy), saved.data,
+        {Columns<void>(d_in.qkv), Columns<void>(d_in.a), Columns<void>(d_in.b),
+         AsFloats(d_in.a_log), AsFloats(d_in.dt_bias)});
+  }
+
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) override {
+    Launch(kernels::GatedRmsNorm, AsMatrix(x), AsMatrix(gate), shape_.value_dim, GatedScale(weight),
+           AsMatrix(y));
+  }
+
+  void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
+                            Tensor d_gate, Tensor d_weight) override {
+    Launch(kernels::GatedRmsNormBackward, AsMatrix(dy), AsMatrix(x), AsMatrix(gate),
+           shape_.value_dim, GatedScale(weight), AsMatrix(dx), AsMatrix(d_gate), AsFloats(d_weight),
+           partials_);
+  }
+
+  void GatherTargets(Tensor x, Tensor y) override {
+    Require(y.rows >= pack_.targets, "a row for each target");
+    Launch(kernels::GatherRows, ByToken(x), pack_.target_rows, pack_.targets, AsMatrix(y));
+  }
+
+  void GatherTargetsBackward(Tensor dy, Tensor dx) override {
+    Require(dy.rows >= pack_.targets, "a row for each target");
+    Launch(kernels::GatherRows, AsMatrix(dy), pack_.target_of_row, shape_.max_tokens, ByToken(dx));
+  }
+
+  void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) override {
+    Require(logits.cols == shape_.vocab, "a logit for each id");
+    first = std::min(first, pack_.targets);
+    Launch(kernels::CrossEntropy, AsMatrix(logits), pack_.target_ids + first, pack_.targets - first,
+           scale, AsFloats(losses));
+  }
+
+  void AddSum(Tensor x, Tensor total) override {
+    Launch(kernels::AddSum, AsFloats(x), x.size(), total.as<double>(), partials_);
+  }
+
+  void AddSquares(Tensor x, double scale, Tensor total) override {
+    Launch(kernels::AddSquares, AsFloats(x), x.size(), scale, total.as<double>(), partials_);
+  }
+
+  void Add(Tensor x, Tensor y) override {
+    Launch(kernels::Add, AsFloats(x), y.size(), AsFloats(y));
+  }
+
+  void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {
+    Launch(kernels::AdamW, AsAdamVectors(state), AsAdamFactors(step), squared_norm.as<double>());
+  }
+
+  void FillNormal(Tensor x, uint64_t seed, int64_t first, float deviation) override {
+    Require(x.dtype == DType::kBF16 || x.dtype == DType::kF32, "bf16 or fp32");
+    Launch(kernels::FillNormal, x.data, x.dtype == DType::kBF16, x.size(), seed, first, deviation);
+  }
+
+ private:
+  void Launch(auto launcher, auto... arguments) const {
+    launcher(arguments..., stream_);
+    CheckLaunch();
+  }
+
+  // For a kernel that reads the pack's tables beside the rows.
+  kernels::Matrix ByToken(const Tensor& t, Caller caller = Caller::current()) const {
+    Require(pack_.positions != nullptr && t.rows == shape_.max_tokens,
+            "a pack, and a row for each of its tokens", caller);
+    return AsMatrix(t, caller);
+  }
+
+  kernels::NormScale Scale(const Tensor& weight) const {
+    return {AsAlignedFloats(weight), shape_.norm_offset, shape_.norm_epsilon};
+  }
+  kernels::NormScale GatedScale(const Tensor& weight) const {
+    return {AsAlignedFloats(weight), 0, shape_.norm_epsilon};
+  }
+
+  int HeadDim() const { return static_cast<int>(shape_.head_dim); }
+  int QueryStep() const { return static_cast<int>(shape_.gated_query_width() / shape_.heads); }
+  kernels::Matrix Queries(const Tensor& projected) const {
+    return AsMatrix(projected.Cols(0, shape_.gated_query_width()));
+  }
+  kernels::Matrix Keys(const Tensor& projected) const {
+    return AsMatrix(projected.Cols(shape_.gated_query_width(), shape_.kv_width()));
+  }
+  kernels::Rotary Rotary() const {
+    return {pack_.positions, frequencies_.as<float>(), static_cast<int>(frequencies_.size()),
+            HeadDim()};
+  }
+
+  kernels::ConvFilter Filter(const Tensor& filter) const {
+    return {AsFloats(filter), static_cast<int>(shape_.conv_width), pack_.positions};
+  }
+
+  kernels::GatedDeltaContext DeltaContext() const {
+    return {DeltaShape(shape_), pack_.delta_table, workspace_.data, stream_};
+  }
+
+  OpsShape shape_;
+  cudaStream_t stream_;
+  Tensor workspace_;
+  kernels::Partials partials_;
+  Tensor frequencies_;
+  Tensor bias_;
+  Uploader uploader_;
+  Products products_;
+  std::unique_ptr<PackedAttention> attention_;
+  DevicePack pack_;
+};
+
+}  // namespace
+}  // namespace cuda_ops
+
+CudaKernels BestCudaKernels() {
+  int device = 0;
+  int major = 0;
+  cuda_ops::Check(cudaGetDevice(&device));
+  cuda_ops::Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  if (major < 8) throw std::runtime_error("this GPU is older than sm_80, the oldest with kernels");
+  return major == 9 ? CudaKernels::kSm90 : CudaKernels::kSm80;
+}
+
+OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels /*choice*/) {
+  cuda_ops::CheckShape(shape);
+  return {.scratch = cuda_ops::ScratchLayout(shape).bytes,
+          .library = cuda_ops::FlashLibraryBytes(shape, deterministic),
+          .attention_saved = shape.max_tokens * shape.heads * SizeOf(DType::kF32),
+          .delta_saved = cuda_ops::HasDelta(shape)
+                             ? kernels::GatedDeltaSavedBytes(cuda_ops::DeltaShape(shape))
+                             : 0};
+}
+
+std::unique_ptr<Ops> MakeCudaOps(const OpsShape& shape, bool deterministic, Tensor scratch,
+                                 cudaStream_t stream, CudaKernels choice) {
+  cuda_ops::CheckShape(shape);
+  const cuda_ops::ScratchLayout layout(shape);
+  cuda_ops::Require(
+      scratch.bytes() >= layout.bytes && reinterpret_cast<uintptr_t>(scratch.data) % 256 == 0,
+      "the planned scratch memory, aligned to 256 bytes");
+  return std::make_unique<cuda_ops::CudaOps>(shape, deterministic, layout, scratch, stream, choice);
+}
+
+}  // namespace temper

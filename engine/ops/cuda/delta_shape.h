@@ -1,0 +1,17 @@
+#ifndef TEMPER_ENGINE_OPS_CUDA_DELTA_SHAPE_H_
+#define TEMPER_ENGINE_OPS_CUDA_DELTA_SHAPE_H_
+
+#include "engine/ops/ops.h"
+#include "kernels/gated_delta/gated_delta.h"
+
+namespace temper::cuda_ops {
+
+inline bool HasDelta(const OpsShape& shape) { return shape.value_heads > 0; }
+
+inline kernels::GatedDeltaShape DeltaShape(const OpsShape& shape) {
+  return {shape.max_tokens, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim};
+}
+
+}  // namespace temper::cuda_ops
+
+#endif  // TEMPER_ENGINE_OPS_CUDA_DELTA_SHAPE_H_

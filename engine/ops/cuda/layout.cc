@@ -1,0 +1,75 @@
+#include "engine/ops/cuda/layout.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "engine/core/error.h"
+#include "engine/ops/cuda/attention.h"
+#include "engine/ops/cuda/delta_shape.h"
+#include "engine/ops/cuda/device_pack.h"
+#include "engine/ops/cuda/products.h"
+#include "kernels/conv_silu.h"
+#include "kernels/rms_norm.h"
+
+namespace temper::cuda_ops {
+namespace {
+
+using kernels::kVector;
+
+// These keep the count of a row's heads, and of a pack's blocks, within a grid's limits.
+constexpr int64_t kMaxTokens = 1 << 21;
+constexpr int64_t kMaxHeads = 256;
+constexpr int64_t kMaxWidth = 1 << 22;
+
+void Need(const char* operation, const char* name, int64_t size, int64_t unit, int64_t most,
+          const char* field = "model.source") {
+  if (size > 0 && size % unit == 0 && size <= most) return;
+  throw JobError(field, std::string("the GPU has no kernel for ") + operation + " with " + name +
+                            " " + std::to_string(size) + "; it must be " +
+                            (unit > 1 ? "a multiple of " + std::to_string(unit) + " " : "") +
+                            "from " + std::to_string(unit) + " to " + std::to_string(most));
+}
+
+int64_t DeltaScratchBytes(const OpsShape& shape) {
+  try {
+    return HasDelta(shape) ? kernels::GatedDeltaScratchBytes(DeltaShape(shape)) : 0;
+  } catch (const std::invalid_argument& error) {
+    throw JobError("model.source", error.what());
+  }
+}
+
+}  // namespace
+
+void CheckShape(const OpsShape& shape) {
+  Need("a micro-batch", "token count", shape.max_tokens, 1, kMaxTokens,
+       "training.tokens_per_micro_batch");
+  Need("cross-entropy", "vocabulary size", shape.vocab, 1, kMaxWidth);
+  Need("RMS norm", "hidden size", shape.hidden, kVector, kernels::kMaxNormWidth);
+  Need("SwiGLU", "intermediate size", shape.intermediate, kVector, kMaxWidth);
+  Need("attention", "head size", shape.head_dim, kVector, kernels::kMaxHeadDim);
+  Need("attention", "key head count", shape.kv_heads, 1, kMaxHeads);
+  Need("attention", "head count", shape.heads, shape.kv_heads, kMaxHeads);
+  Need("rotary", "turned size", 2 * std::ssize(shape.rotary_frequencies), 2 * kVector,
+       shape.head_dim);
+  if (!HasDelta(shape)) return;
+  Need("the convolution", "width", shape.conv_width, 1, kernels::kMaxConvWidth);
+  Need("the gated norm", "head size", shape.value_dim, kVector, kernels::kMaxHeadDim);
+  Need("the gated norm", "head count", shape.value_heads, 1, kMaxHeads);
+  DeltaScratchBytes(shape);
+}
+
+ScratchLayout::ScratchLayout(const OpsShape& shape) {
+  const auto take = [&](DType dtype, int64_t size) {
+    const Part part = {dtype, bytes, size};
+    bytes += RoundUp(size * SizeOf(dtype), 256);
+    return part;
+  };
+  workspace = take(DType::kByte, std::max(Products::kWorkspaceBytes, DeltaScratchBytes(shape)));
+  tables = take(DType::kI32, DevicePackSize(shape) + FlashTableSize(shape));
+  frequencies = take(DType::kF32, std::ssize(shape.rotary_frequencies));
+  bias = take(DType::kBF16, std::max({shape.hidden, 2 * shape.intermediate,
+                                      shape.gated_query_width() + 2 * shape.kv_width()}));
+}
+
+}  // namespace temper::cuda_ops

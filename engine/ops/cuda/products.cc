@@ -1,0 +1,172 @@
+// cuBLASLt is column-major, so it sees each of our matrices transposed, and is asked for
+// out^T = right^T left^T. Its A is therefore our right factor, and its B our left.
+#include "engine/ops/cuda/products.h"
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "engine/ops/cuda/runtime.h"
+
+namespace temper::cuda_ops {
+namespace {
+
+using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Operation = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+using Preference = Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
+
+void CheckBlas(cublasStatus_t status, Caller caller = Caller::current()) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("cuBLASLt: ") + cublasLtGetStatusString(status) + " in " +
+                           caller.function_name());
+}
+
+template <typename T>
+void Set(const Operation& operation, cublasLtMatmulDescAttributes_t attribute, T value) {
+  CheckBlas(cublasLtMatmulDescSetAttribute(operation.get(), attribute,
+                                           static_cast<const void*>(&value), sizeof(T)));
+}
+
+template <typename T>
+void Set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+  CheckBlas(cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof(T)));
+}
+
+// The largest power of two, up to the 16 bytes that any kernel asks for, that divides each row's
+// address.
+uint32_t Alignment(const Tensor& t) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(t.data) | (t.stride * SizeOf(t.dtype)) | 16;
+  return bits & -bits;
+}
+
+const Tensor& AddendOf(const Product& p) { return p.addend.empty() ? p.out : p.addend; }
+
+using Key = std::array<int64_t, 16>;
+
+Key KeyOf(const Product& p) {
+  return {p.left.rows,        p.left.cols,
+          p.out.cols,         p.left_transposed,
+          p.right_transposed, p.left.stride,
+          p.right.stride,     AddendOf(p).stride,
+          p.out.stride,       Alignment(p.left),
+          Alignment(p.right), Alignment(AddendOf(p)),
+          Alignment(p.out),   static_cast<int64_t>(p.out.dtype),
+          p.addend.empty(),   p.bias == nullptr};
+}
+
+void CheckOperands(const Product& p) {
+  const auto [rows, depth] =
+      p.left_transposed ? std::pair(p.left.cols, p.left.rows) : std::pair(p.left.rows, p.left.cols);
+  const auto right = p.right_transposed ? std::pair(p.right.cols, p.right.rows)
+                                        : std::pair(p.right.rows, p.right.cols);
+  const Tensor& addend = AddendOf(p);
+  Require(rows == p.out.rows && right == std::pair(depth, p.out.cols) && addend.rows == rows &&
+              addend.cols == p.out.cols,
+          "matrices whose sizes agree");
+  Require(p.left.dtype == DType::kBF16 && p.right.dtype == DType::kBF16 &&
+              addend.dtype == p.out.dtype &&
+              (p.out.dtype == DType::kBF16 || p.out.dtype == DType::kF32),
+          "bf16 factors, and a bf16 or fp32 result");
+}
+
+Layout LayoutOf(const Tensor& t) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  CheckBlas(cublasLtMatrixLayoutCreate(&layout, t.dtype == DType::kF32 ? CUDA_R_32F : CUDA_R_16BF,
+                                       t.cols, t.rows, t.stride));
+  return Layout(layout);
+}
+
+Operation OperationOf(const Product& p) {
+  cublasLtMatmulDesc_t made = nullptr;
+  CheckBlas(cublasLtMatmulDescCreate(&made, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+  Operation operation(made);
+  Set(operation, CUBLASLT_MATMUL_DESC_TRANSA, p.right_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  Set(operation, CUBLASLT_MATMUL_DESC_TRANSB, p.left_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (p.bias != nullptr) {
+    Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+  }
+  return operation;
+}
+
+Preference PreferenceOf(const Product& p) {
+  cublasLtMatmulPreference_t made = nullptr;
+  CheckBlas(cublasLtMatmulPreferenceCreate(&made));
+  Preference preference(made);
+  Set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Products::kWorkspaceBytes});
+  // The other ways to join a split sum round its parts to the result's type.
+  Set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, Alignment(p.right));
+  Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, Alignment(p.left));
+  Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, Alignment(AddendOf(p)));
+  Set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, Alignment(p.out));
+  return preference;
+}
+
+std::string Sizes(const Tensor& t) {
+  return std::to_string(t.rows) + " x " + std::to_string(t.cols);
+}
+
+struct Plan {
+  Operation operation;
+  Layout a, b, c, d;
+  cublasLtMatmulAlgo_t algorithm = {};
+};
+
+Plan MakePlan(cublasLtHandle_t handle, const Product& p) {
+  Plan plan = {OperationOf(p), LayoutOf(p.right), LayoutOf(p.left), LayoutOf(AddendOf(p)),
+               LayoutOf(p.out)};
+  cublasLtMatmulHeuristicResult_t best = {};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle, plan.operation.get(), plan.a.get(), plan.b.get(), plan.c.get(), plan.d.get(),
+      PreferenceOf(p).get(), 1, &best, &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) CheckBlas(status);
+  if (found == 0) {
+    throw std::runtime_error("cuBLASLt has no product of " + Sizes(p.left) + " and " +
+                             Sizes(p.right));
+  }
+  plan.algorithm = best.algo;
+  return plan;
+}
+
+}  // namespace
+
+struct Products::State {
+  void* workspace;
+  cudaStream_t stream;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle;
+  std::map<Key, Plan> plans;
+};
+
+Products::Products(void* workspace, cudaStream_t stream) : state_(new State{workspace, stream}) {
+  cublasLtHandle_t handle = nullptr;
+  CheckBlas(cublasLtCreate(&handle));
+  state_->handle.reset(handle);
+}
+
+Products::~Products() = default;
+
+void Products::Run(const Product& p) {
+  CheckOperands(p);
+  if (p.out.empty()) return;
+  const Key key = KeyOf(p);
+  auto found = state_->plans.find(key);
+  if (found == state_->plans.end()) {
+    found = state_->plans.emplace(key, MakePlan(state_->handle.get(), p)).first;
+  }
+  const Plan& plan = found->second;
+  if (p.bias != nullptr) Set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+  const float alpha = 1;
+  const float beta = p.addend.empty() ? 0 : 1;
+  CheckBlas(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &alpha, p.right.data,
+                           plan.a.get(), p.left.data, plan.b.get(), &beta, AddendOf(p).data,
+                           plan.c.get(), p.out.data, plan.d.get(), &plan.algorithm,
+                           state_->workspace, kWorkspaceBytes, state_->stream));
+}
+
+}  // namespace temper::cuda_ops

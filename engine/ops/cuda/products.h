@@ -1,0 +1,44 @@
+#ifndef TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_
+#define TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "engine/core/tensor.h"
+
+namespace temper::cuda_ops {
+
+// out = left right + addend + bias, where either factor may be stored transposed. Factors are
+// bf16, and sums fp32.
+struct Product {
+  Tensor left;
+  bool left_transposed = false;
+  Tensor right;
+  bool right_transposed = false;
+  Tensor addend;               // Optional, of out's type. It may be `out`.
+  const void* bias = nullptr;  // Optional: a row of out's type.
+  Tensor out;                  // bf16 or fp32
+};
+
+// Matrix products through cuBLASLt, with a plan kept for each layout. Not thread-safe.
+class Products {
+ public:
+  // What cuBLAS recommends for Hopper, and more than it does for earlier GPUs.
+  static constexpr int64_t kWorkspaceBytes = 32 << 20;
+
+  // `workspace` holds nothing between calls.
+  Products(void* workspace, cudaStream_t stream);
+  ~Products();
+
+  void Run(const Product& product);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace temper::cuda_ops
+
+#endif  // TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_

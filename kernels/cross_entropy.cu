@@ -1,0 +1,156 @@
+// loss = log sum exp(x) - x[target],   dx = scale (softmax(x) - onehot(target))
+// A block takes a row in two passes: its sum, then its gradient, in place. A row of a large
+// vocabulary is about 500 kB, and one for each multiprocessor would overflow the L2 cache. So the
+// row's start waits in shared memory, and the second pass runs backwards, to find the end still in
+// L2. Device memory then sees each element once in each direction.
+#include <cfloat>
+
+#include "kernels/cross_entropy.h"
+#include "kernels/device.cuh"
+
+namespace temper::kernels {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kBatch = 4;  // Vectors that a thread loads at a time.
+constexpr int kStep = kThreads * kBatch;
+constexpr uint32_t kTwoMinusInfinities = 0xFF80FF80;
+
+// The sum of exp(x - max) over the elements seen so far.
+struct RunningSum {
+  float max = -FLT_MAX / 2;
+  float sum = 0;
+
+  __device__ void RaiseMax(float value) {
+    value = fmaxf(max, value);
+    sum *= Exp2((max - value) * kLog2E);
+    max = value;
+  }
+
+  __device__ void Add(const Floats& x) {
+    float largest = x[0];
+    for (int i = 1; i < kVector; ++i) largest = fmaxf(largest, x[i]);
+    RaiseMax(largest);
+    const float shift = max * kLog2E;
+    for (int i = 0; i < kVector; ++i) sum += Exp2(x[i] * kLog2E - shift);
+  }
+
+  __device__ void JoinBlock() {
+    __shared__ float maxima[kWarp];
+    __shared__ float sums[kWarp];
+    const float own = WarpMax(max);
+    if (threadIdx.x % kWarp == 0) maxima[threadIdx.x / kWarp] = own;
+    __syncthreads();
+    RaiseMax(WarpMax(maxima[threadIdx.x % kWarp]));
+    sum = BlockSum(sum, sums);
+  }
+
+  static __device__ float WarpMax(float x) {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, distance));
+    }
+    return x;
+  }
+};
+
+struct Row {
+  uint16_t* elements;
+  int width;
+  uint4* kept;  // In shared memory. Each thread reads only what it wrote.
+  int kept_vectors;
+
+  __device__ int vectors() const { return width / kVector; }
+  __device__ uint4* vector(int v) const { return reinterpret_cast<uint4*>(elements) + v; }
+  // This thread's element among those after the last whole vector, if it is below the width.
+  __device__ int odd_element() const { return vectors() * kVector + threadIdx.x; }
+};
+
+__device__ RunningSum SumRow(const Row& row) {
+  RunningSum total;
+  for (int first = threadIdx.x; first < row.vectors(); first += kStep) {
+    uint4 bits[kBatch];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int v = first + b * kThreads;
+      bits[b] = {kTwoMinusInfinities, kTwoMinusInfinities, kTwoMinusInfinities,
+                 kTwoMinusInfinities};
+      if (v < row.kept_vectors) bits[b] = __ldcs(row.vector(v));
+      if (v >= row.kept_vectors && v < row.vectors()) bits[b] = __ldcg(row.vector(v));
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * kThreads < row.kept_vectors) row.kept[first + b * kThreads] = bits[b];
+      total.Add(Unpack(bits[b]));
+    }
+  }
+  if (row.odd_element() < row.width) {
+    const float x = LowHalf(row.elements[row.odd_element()]);
+    total.RaiseMax(x);
+    total.sum += Exp2((x - total.max) * kLog2E);
+  }
+  total.JoinBlock();
+  return total;
+}
+
+__device__ void WriteGradient(const Row& row, const RunningSum& total, int target, float scale) {
+  const float shift = total.max * kLog2E;
+  const float factor = scale / total.sum;
+  for (int first = row.vectors() / kStep * kStep + threadIdx.x; first >= 0; first -= kStep) {
+    uint4 bits[kBatch] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int v = first + b * kThreads;
+      if (v < row.kept_vectors) bits[b] = row.kept[v];
+      if (v >= row.kept_vectors && v < row.vectors()) bits[b] = __ldcs(row.vector(v));
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int v = first + b * kThreads;
+      Floats x = Unpack(bits[b]);
+      for (int i = 0; i < kVector; ++i) x[i] = factor * Exp2(x[i] * kLog2E - shift);
+      if (v == target / kVector) {
+        for (int i = 0; i < kVector; ++i) x[i] -= i == target % kVector ? scale : 0;
+      }
+      if (v < row.vectors()) __stcs(row.vector(v), Pack(x));
+    }
+  }
+  if (const int i = row.odd_element(); i < row.width) {
+    const float x = factor * Exp2(LowHalf(row.elements[i]) * kLog2E - shift);
+    row.elements[i] = ToBf16(i == target ? x - scale : x);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    CrossEntropyKernel(Matrix logits, const int32_t* targets, int64_t count, float scale,
+                       int kept_vectors, float* losses) {
+  extern __shared__ uint4 kept[];
+  const Row row = {Address<uint16_t>(logits, blockIdx.x, 0), static_cast<int>(logits.cols), kept,
+                   kept_vectors};
+  if (blockIdx.x >= count) {
+    for (int v = threadIdx.x; v < row.vectors(); v += kThreads) *row.vector(v) = {};
+    if (row.odd_element() < row.width) row.elements[row.odd_element()] = 0;
+    if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+    return;
+  }
+  const int target = targets[blockIdx.x];
+  const float target_logit = threadIdx.x == 0 ? LowHalf(row.elements[target]) : 0;
+  const RunningSum total = SumRow(row);
+  if (threadIdx.x == 0) losses[blockIdx.x] = total.max - target_logit + logf(total.sum);
+  WriteGradient(row, total, target, scale);
+}
+
+}  // namespace
+
+void CrossEntropy(Matrix logits, const int32_t* targets, int64_t count, float scale, float* losses,
+                  cudaStream_t stream) {
+  if (logits.rows == 0) return;
+  // Loads in flight land in the L1 cache, which shares its memory with what is kept.
+  constexpr int kLeftForL1 = 33 << 10;
+  const int room = DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kLeftForL1;
+  const int kept_vectors = std::min<int64_t>(logits.cols / kVector, room / sizeof(uint4));
+  cudaFuncSetAttribute(CrossEntropyKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
+  CrossEntropyKernel<<<logits.rows, kThreads, kept_vectors * sizeof(uint4), stream>>>(
+      logits, targets, count, scale, kept_vectors, losses);
+}
+
+}  // namespace temper::kernels

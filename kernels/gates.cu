@@ -1,0 +1,85 @@
+// The two gates that act element by element. A thread takes one vector, and reads all its inputs
+// before it writes, so an output may lie on an input.
+#include "kernels/device.cuh"
+#include "kernels/gates.h"
+
+namespace temper::kernels {
+namespace {
+
+__global__ void SwiGluKernel(Matrix gate_up, Matrix y) {
+  const auto [row, col] = ThisVector(y);
+  if (row >= y.rows) return;
+  const Floats gate = Unpack(Load(gate_up, row, col));
+  Floats out = Unpack(Load(gate_up, row, y.cols + col));
+  for (int i = 0; i < kVector; ++i) out[i] *= gate[i] * Sigmoid(gate[i]);
+  Store(y, row, col, out);
+}
+
+__global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up) {
+  const auto [row, col] = ThisVector(dy);
+  if (row >= dy.rows) return;
+  const Floats gate = Unpack(Load(gate_up, row, col));
+  const Floats up = Unpack(Load(gate_up, row, dy.cols + col));
+  const Floats d_out = Unpack(Load(dy, row, col));
+  Floats out, d_gate, d_up;
+  for (int i = 0; i < kVector; ++i) {
+    const float sigmoid = Sigmoid(gate[i]);
+    const float silu = gate[i] * sigmoid;
+    out[i] = up[i] * silu;
+    d_gate[i] = d_out[i] * up[i] * SiluSlope(gate[i], sigmoid);
+    d_up[i] = d_out[i] * silu;
+  }
+  Store(dy, row, col, out);
+  Store(d_gate_up, row, col, d_gate);
+  Store(d_gate_up, row, dy.cols + col, d_up);
+}
+
+__device__ int GateColumn(int col, int head_dim) { return col + (col / head_dim + 1) * head_dim; }
+
+__global__ void AttentionGateKernel(Matrix x, Matrix projected, int head_dim, Matrix y) {
+  const auto [row, col] = ThisVector(y);
+  if (row >= y.rows) return;
+  Floats out = Unpack(Load(x, row, col));
+  const Floats gate = Unpack(Load(projected, row, GateColumn(col, head_dim)));
+  for (int i = 0; i < kVector; ++i) out[i] *= Sigmoid(gate[i]);
+  Store(y, row, col, out);
+}
+
+__global__ void AttentionGateBackwardKernel(Matrix dy, Matrix x, Matrix projected, int head_dim,
+                                            Matrix dx, Matrix d_projected) {
+  const auto [row, col] = ThisVector(dy);
+  if (row >= dy.rows) return;
+  const int gate_col = GateColumn(col, head_dim);
+  Floats d_in = Unpack(Load(dy, row, col));
+  Floats d_gate = Unpack(Load(x, row, col));
+  const Floats gate = Unpack(Load(projected, row, gate_col));
+  for (int i = 0; i < kVector; ++i) {
+    const float sigmoid = Sigmoid(gate[i]);
+    d_in[i] *= sigmoid;
+    d_gate[i] *= d_in[i] * (1 - sigmoid);
+  }
+  Store(dx, row, col, d_in);
+  Store(d_projected, row, gate_col, d_gate);
+}
+
+}  // namespace
+
+void SwiGlu(Matrix gate_up, Matrix y, cudaStream_t stream) {
+  SwiGluKernel<<<BlocksForVectors(y), kBlock, 0, stream>>>(gate_up, y);
+}
+
+void SwiGluBackward(Matrix dy, Matrix gate_up, Matrix d_gate_up, cudaStream_t stream) {
+  SwiGluBackwardKernel<<<BlocksForVectors(dy), kBlock, 0, stream>>>(dy, gate_up, d_gate_up);
+}
+
+void AttentionGate(Matrix x, Matrix projected, int head_dim, Matrix y, cudaStream_t stream) {
+  AttentionGateKernel<<<BlocksForVectors(y), kBlock, 0, stream>>>(x, projected, head_dim, y);
+}
+
+void AttentionGateBackward(Matrix dy, Matrix x, Matrix projected, int head_dim, Matrix dx,
+                           Matrix d_projected, cudaStream_t stream) {
+  AttentionGateBackwardKernel<<<BlocksForVectors(dy), kBlock, 0, stream>>>(
+      dy, x, projected, head_dim, dx, d_projected);
+}
+
+}  // namespace temper::kernels
