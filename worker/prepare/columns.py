@@ -30,7 +30,7 @@ class Columns:
         self.mapping = {fold(known): fold(theirs) for known, theirs in mapping.items()}
         for known, theirs in self.mapping.items():
             if known not in _KNOWN:
-                advice = suggest(known, _KNOWN)
+                advice = suggest(known, _KNOWN, f"use one of {', '.join(sorted(_KNOWN))}")
                 if theirs in _KNOWN:
                     advice = f"Temper's name comes first, as in {theirs}: {known}"
                 raise JobError(f"data.columns: {quote(known)} is unknown; {advice}", "data.columns")

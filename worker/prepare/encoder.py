@@ -92,6 +92,8 @@ class Encoder:
             except BadRow as error:
                 outcome.notes = {"bad_row": str(error)}
             except JobError as error:
+                if error.field == "data.template_args":
+                    raise
                 raise JobError(f"{file.name} row {record.row}: {error}", error.field) from None
             outcomes.append(outcome)
         return outcomes, self._usage
@@ -181,7 +183,7 @@ class Encoder:
             for name in sorted(self.options.template_args.keys() - read):
                 raise JobError(
                     f"data.template_args: the chat template never reads {quote(name)}; "
-                    + suggest(name, read),
+                    + suggest(name, read, "remove it"),
                     "data.template_args",
                 )
         return self._compiled[(has_tools and source.text_for_tools) or source.text]

@@ -42,9 +42,6 @@ def quote(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """Names the nearest known name, or else all of them."""
-    names = sorted(known)
-    if nearest := difflib.get_close_matches(name, names, n=1):
-        return f'did you mean "{nearest[0]}"?'
-    return f"use one of {', '.join(names)}" if names else "remove it"
+def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
+    nearest = difflib.get_close_matches(name, sorted(known), n=1)
+    return f'did you mean "{nearest[0]}"?' if nearest else otherwise

@@ -5,11 +5,12 @@ huggingface_hub reads the endpoint, the token and the cache folder from the envi
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 
 from prepare.errors import HostError, JobError
 from prepare.events import Events
@@ -50,6 +51,7 @@ class HubRepo:
             threads.shutdown(wait=False, cancel_futures=True)
             raise
         threads.shutdown()
+        self._remember_revision()
         return [download.result() for download in downloads]
 
     def _download(self, file: str) -> Path:
@@ -63,6 +65,18 @@ class HubRepo:
             return Path(
                 hf_hub_download(self._name, file, repo_type=self._kind, revision=self.commit)
             )
+
+    def _remember_revision(self) -> None:
+        """A download by commit leaves the cache unable to resolve a branch without the hub."""
+        if self._cached or self._revision == self.commit:
+            return
+        folder = repo_folder_name(repo_id=self._name, repo_type=self._kind)
+        ref = Path(constants.HF_HUB_CACHE, folder, "refs", self._revision)
+        # The cache may be read-only.
+        with suppress(OSError):
+            if not ref.exists() or ref.read_text() != self.commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self.commit)
 
     def _find_cached(self, error: HostError) -> Path:
         try:

@@ -9,6 +9,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
@@ -51,7 +52,9 @@ def parallel_map[T, R](
                 else:
                     idle = next((pipe for pipe in workers if pipe not in busy), None)
                     pipe = idle or _fork(function, workers)
-                    pipe.send(task)
+                    # If the worker has died, `_receive` says how.
+                    with suppress(ConnectionError):
+                        pipe.send(task)
                     busy[pipe] = sent, task
                 sent += 1
             if yielded in done:
@@ -60,7 +63,8 @@ def parallel_map[T, R](
                 yielded += 1
                 yield result
             elif busy:
-                ready = wait(list(busy))
+                # The timeout lets a handler run whose signal went to another thread.
+                ready = wait(list(busy), timeout=0.2)
                 for pipe in [pipe for pipe in busy if pipe in ready]:
                     number, task = busy.pop(pipe)
                     done[number] = _receive(pipe, task, workers)

@@ -78,6 +78,10 @@ def _check(request: Request) -> None:
         raise JobError("data.train is required", "data.train")
     if request.options.max_length < 2:
         raise JobError("data.max_length must be 2 or more", "data.max_length")
+    # A template would take the text "false" for neither.
+    if not isinstance(request.options.template_args.get("enable_thinking", False), bool):
+        field = "data.template_args"
+        raise JobError(f"{field}.enable_thinking must be true or false, without quotes", field)
     if not 0 <= request.eval_fraction < 1:
         raise JobError("data.eval_fraction must be at least 0 and below 1", "data.eval_fraction")
     if request.eval_fraction and request.eval:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import TextIO
 
 from prepare.errors import BadFile, BadRow
@@ -21,18 +22,31 @@ def read_json(text: TextIO, is_array: bool) -> Iterator[Record]:
     if is_array:
         yield from _read_values(_Scanner(text, "", 1))
         return
-    row, first = 0, True
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        row += 1
+    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    row, top = 1, list(islice(lines, 2))
+    while top and not top[0].strip(_BLANK):
+        row, top = row + 1, [*top[1:], *islice(lines, 1)]
+    if len(top) == 2 and _spans_lines(*top):
+        yield from _read_values(_Scanner(text, "".join(top), row))
+    else:
+        yield from _read_lines(chain(top, lines), row)
+
+
+def _spans_lines(first: str, second: str) -> bool:
+    """Whether the first value goes on in the second line, rather than being cut short."""
+    first = first.strip(_BLANK)
+    if first.endswith(("}", "},")) and second.lstrip(_BLANK)[:1] in ("{", ""):
+        return False
+    return first == "{" or (first.endswith(("{", "[", ",")) and not second.startswith("{"))
+
+
+def _read_lines(lines: Iterator[str], first_row: int) -> Iterator[Record]:
+    for row, line in enumerate(lines, first_row):
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
             yield Record(row, BadRow(TOO_LARGE), len(line))
             while line and not line.endswith("\n"):
-                line = text.readline(_CHUNK)
+                line = next(lines, "")
         elif content := line.strip(_BLANK):
-            if first and content.endswith(("{", "[", ",")) and not content.endswith("},"):
-                yield from _read_values(_Scanner(text, line, row))
-                return
-            first = False
             yield Record(row, content.removesuffix(","), len(line))
 
 
