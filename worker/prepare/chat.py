@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from prepare.errors import BadRow
@@ -67,7 +68,8 @@ class ChatRenderer:
         self._spells_special = [bool(self._special.search(m.content)) for m in chat.messages]
 
     def render(self) -> RenderedChat:
-        result = RenderedChat(self._render(lambda text, _index, _kind: text))
+        messages = self._messages(lambda text, _index, _kind: text)
+        result = RenderedChat(self._template.render(messages, self._args))
         by_message: dict[int, list[Piece]] = {}
         for piece in self._locate(result.text):
             if piece.places:
@@ -88,23 +90,25 @@ class ChatRenderer:
         return result
 
     def _locate(self, text: str) -> list[Piece]:
-        marks = Marks(text)
-        if marks.locate(self._render(marks.wrap)):
-            return marks.pieces
-        # Some templates look at how a question begins or ends, so mark only what masks need.
-        needed = Marks(text)
+        roles = tuple(message.role for message in self._chat.messages)
 
-        def wrap_needed(piece: str, index: int, kind: Kind) -> str:
-            wanted = self._chat.messages[index].role == "assistant" or self._spells_special[index]
-            return needed.wrap(piece, index, kind) if wanted else piece
+        def attempt(is_marked: Callable[[int], bool]) -> list[Piece] | None:
+            marks = Marks(text)
+            messages = self._messages(
+                lambda piece, at, kind: marks.wrap(piece, at, kind) if is_marked(at) else piece
+            )
+            render = partial(self._template.render, messages, self._args)
+            return marks.pieces if marks.locate(render, roles, self._template.outlines) else None
 
-        if needed.locate(self._render(wrap_needed)):
-            return needed.pieces
-        raise BadRow(
-            "the chat template rewrites its messages, so their tokens cannot be told apart"
-        )
+        pieces = attempt(lambda _: True)
+        if pieces is None:
+            # Some templates look at how a question begins or ends, so mark only what masks need.
+            pieces = attempt(lambda at: roles[at] == "assistant" or self._spells_special[at])
+        if pieces is None:
+            raise BadRow("the chat template rewrites its messages, so their tokens cannot be found")
+        return pieces
 
-    def _render(self, wrap: _Wrap) -> str:
+    def _messages(self, wrap: _Wrap) -> list[dict[str, Any]]:
         messages = []
         for index, message in enumerate(self._chat.messages):
             entry: dict[str, Any] = {"role": message.role, "content": message.content}
@@ -113,7 +117,7 @@ class ChatRenderer:
             elif message.content.strip():
                 entry["content"] = wrap(message.content, index, Kind.CONTENT)
             messages.append(entry | message.extras)
-        return self._template.render(messages, self._args)
+        return messages
 
     def _assistant_entry(self, message: Message, index: int, wrap: _Wrap) -> dict[str, Any]:
         entry: dict[str, Any] = {}

@@ -1,11 +1,9 @@
 """Turns records into examples. This is the work that is spread over the cores."""
 
 from array import array
-from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from prepare.columns import Columns
@@ -106,11 +104,14 @@ class Encoder:
         if form == "input_ids":
             tokens = read_tokens(fields, notes)
             self._check_range("labels" if fields.get("labels") else "input_ids", tokens.labels)
-        elif form == "text":
+            self._check_range("input_ids", tokens.ids)
+            return tokens
+        if form == "text":
             tokens = self._encode_text("", as_text(fields["text"], "text"))
         else:
             tokens = self._encode_chat(read_chat(form, fields), notes)
-        self._check_range("input_ids" if form == "input_ids" else "the tokenised text", tokens.ids)
+        if self.tokenizer.size > self._vocab_size:
+            self._check_range("the tokenised text", tokens.ids)
         return tokens
 
     def _check_range(self, what: str, ids: "array[int]") -> None:
@@ -127,16 +128,26 @@ class Encoder:
             raise BadRow("the text to learn is empty")
         tokenizer = self.tokenizer
         literal = [(0, len(prompt))] if tokenizer.special_pattern.search(prompt) else []
-        ids, offsets = tokenizer.encode(prompt + text, literal)
-        prefix = tokenizer.text_prefix
-        if ids[: len(prefix)] != prefix:
-            ids, offsets = prefix + ids, [(0, 0)] * len(prefix) + offsets
-        eos, end = self._eos_id, len(prompt) + len(text)
-        self._usage.stop_ids.add(eos)
-        if not text.rstrip().endswith(tokenizer.decode([eos])):
-            ids, offsets = [*ids, eos], [*offsets, (end, end + 1)]
         start = 0 if self.options.loss_on_all else len(prompt)
-        return _label(ids, offsets, [(start, end + 1)], [])
+        tokens = self._tokenise(prompt + text, [(start, len(prompt + text))], [], literal)
+        prefix = array("i", tokenizer.text_prefix)
+        if tokens.ids[: len(prefix)] != prefix:
+            tokens.ids[:0], tokens.labels[:0] = prefix, array("i", [IGNORED] * len(prefix))
+        self._usage.stop_ids.add(self._eos_id)
+        if not text.rstrip().endswith(tokenizer.decode([self._eos_id])):
+            tokens.ids.append(self._eos_id)
+            tokens.labels.append(self._eos_id)
+        return tokens
+
+    def _tokenise(
+        self, text: str, targets: list["Span"], excluded: list["Span"], literal: list["Span"]
+    ) -> Tokens:
+        ids, parts = self.tokenizer.encode(text, targets + excluded, literal)
+        ignored = array("i", [IGNORED]) * len(ids)
+        tokens = Tokens(array("i", ids), ignored[:])
+        for at, part in enumerate(parts):
+            tokens.labels[part] = (tokens.ids if at < len(targets) else ignored)[part]
+        return tokens
 
     @cached_property
     def _eos_id(self) -> int:
@@ -170,8 +181,7 @@ class Encoder:
         notes.update(rendered.notes)
         self._note_stops(rendered.ends_of_turn if rendered.targets else None)
         targets = [(0, len(rendered.text))] if self.options.loss_on_all else rendered.targets
-        ids, offsets = self.tokenizer.encode(rendered.text, rendered.literal)
-        return _label(ids, offsets, targets, rendered.unweighted)
+        return self._tokenise(rendered.text, targets, rendered.unweighted, rendered.literal)
 
     def _compile(self, source: TemplateSource, has_tools: bool) -> "ChatTemplate":
         from prepare.template import ChatTemplate
@@ -236,20 +246,3 @@ class Encoder:
             outcome.tokens = tokens
         else:
             outcome.notes = {"no_targets": cause}
-
-
-def _label(
-    ids: list[int], offsets: list["Span"], targets: list["Span"], excluded: list["Span"]
-) -> Tokens:
-    """A token belongs to a span of characters if any of its own lies inside."""
-
-    def tokens_in(span: "Span") -> slice:
-        first = bisect_right(offsets, span[0], key=itemgetter(1))
-        return slice(first, bisect_left(offsets, span[1], key=itemgetter(0)))
-
-    ignored = array("i", [IGNORED]) * len(ids)
-    tokens = Tokens(array("i", ids), ignored[:])
-    for source, spans in ((tokens.ids, targets), (ignored, excluded)):
-        for part in map(tokens_in, spans):
-            tokens.labels[part] = source[part]
-    return tokens

@@ -4,14 +4,15 @@ The limits are the process's own, so this must run on the main thread of a pool 
 """
 
 import json
+import os
 import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
+from functools import cache
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.exceptions import SecurityError
@@ -27,6 +28,7 @@ from prepare.values import MAX_ROW_CHARACTERS
 MAX_SECONDS = 3
 MAX_MEMORY_BYTES = 512 * 2**20
 _MAX_OUTPUT_CHARACTERS = 2 * MAX_ROW_CHARACTERS
+_DICT_ATTRIBUTES = frozenset(dir({}))
 
 
 class TemplateFault(Exception):
@@ -48,9 +50,28 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    """Gives the sandbox's own answers sooner."""
+
+    _safe: ClassVar[set[tuple[type, str]]] = set()
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
+
+
 class SandboxedTemplate:
     def __init__(self, source: str, now: datetime) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        signal.signal(signal.SIGVTALRM, _interrupt)
+        signal.signal(OVERTIME_SIGNAL, signal.SIG_DFL)
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
@@ -83,16 +104,14 @@ class SandboxedTemplate:
 @contextmanager
 def _limits() -> Iterator[None]:
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    pages = int(Path("/proc/self/statm").read_bytes().split()[0])
+    pages = int(os.pread(_open_memory_status(os.getpid()), 64, 0).split()[0])
     ceiling = pages * resource.getpagesize() + MAX_MEMORY_BYTES
     if soft != resource.RLIM_INFINITY:
         ceiling = min(ceiling, soft)
     try:
         try:
-            signal.signal(signal.SIGVTALRM, _interrupt)
             signal.setitimer(signal.ITIMER_VIRTUAL, MAX_SECONDS)
             # One long call into C runs no Python handler, so a later signal ends the process.
-            signal.signal(OVERTIME_SIGNAL, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_PROF, 2 * MAX_SECONDS)
             resource.setrlimit(resource.RLIMIT_AS, (ceiling, hard))
             yield
@@ -104,6 +123,12 @@ def _limits() -> Iterator[None]:
         raise TemplateFault(f"ran past its time limit of {MAX_SECONDS} s") from None
     except MemoryError:
         raise TemplateFault(f"passed its memory limit of {MAX_MEMORY_BYTES >> 20} MiB") from None
+
+
+@cache
+def _open_memory_status(pid: int) -> int:
+    """Keyed by the process, so that a fork does not read its parent's."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def _interrupt(_number: int, _frame: FrameType | None) -> None:

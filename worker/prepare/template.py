@@ -1,11 +1,13 @@
 """A chat template, and what rendering two small chats shows about its layout."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from prepare.errors import BadRow
+from prepare.marks import Outline
 from prepare.messages import REASONING_KEYS
 from prepare.sandbox import SandboxedTemplate, TemplateFault
 from prepare.tokenizer import TextTokenizer
@@ -38,6 +40,7 @@ class ChatTemplate:
         self._sandboxed = SandboxedTemplate(source, now)
         self._tokenizer = tokenizer
         self._layouts: dict[str, Layout] = {}
+        self.outlines: dict[Hashable, Outline] = {}
         # The variables that a job or a row may set.
         self.arguments = self._sandboxed.variables - {"messages", "add_generation_prompt"}
 

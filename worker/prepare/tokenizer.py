@@ -1,18 +1,22 @@
 """The model's tokenizer, set up as transformers sets it up."""
 
+import json
 import re
 import secrets
+import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from prepare.errors import BadRow, JobError
 from prepare.model import FIELD, Model
 
-# A range of characters or of tokens: the first, and one past the last.
+# A range of characters: the first, and one past the last.
 Span = tuple[int, int]
 
 _NAMED_TOKENS = tuple(
@@ -55,6 +59,11 @@ class TextTokenizer:
         self._special_ids = {id_ for id_, token in added.items() if token.special}
         self.special_pattern = _any_of([added[id_].content for id_ in self._special_ids])
         self.added_pattern = _any_of([token.content for token in added.values()])
+        self._added_ids = set(added)
+        self._keeps_bytes = _keeps_bytes(self._backend)
+        self._byte_length = cache(self._measure)
+        # One past the largest id.
+        self.size: int = max(self._backend.get_vocab().values()) + 1
         self._guard = secrets.token_hex(16)
         self._backend.add_tokens([AddedToken(self._guard, normalized=False)])
 
@@ -65,20 +74,37 @@ class TextTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
-    def encode(self, text: str, literal: Sequence[Span] = ()) -> tuple[list[int], list[Span]]:
-        """Returns ids and their characters. Special tokens inside `literal` stay text."""
+    def encode(
+        self, text: str, spans: Sequence[Span], literal: Sequence[Span]
+    ) -> tuple[list[int], list[slice]]:
+        """Returns the ids, and for each span the tokens that have a character in it.
+
+        Special tokens inside `literal` stay text.
+        """
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise BadRow(_explain_surrogate(text, error.start)) from None
+        if self._keeps_bytes and not literal and unicodedata.is_normalized("NFC", text):
+            # Tracking offsets is a third of the tokenizer's work, and lengths tell as much.
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            edges = list(accumulate(map(self._byte_length, ids), initial=0))
+            # They fall short if a token swallowed spaces, or the vocabulary lacks a byte.
+            if edges[-1] == size:
+                return ids, _tokens_in(_in_bytes(text, spans), edges[:-1], edges[1:])
         encoding = self._backend.encode(text, add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
         if literal:
-            return self._spell_out(text, encoding.ids, encoding.offsets, literal)
-        return encoding.ids, encoding.offsets
+            self._spell_out(text, ids, offsets, literal)
+        return ids, _tokens_in(spans, [a for a, _ in offsets], [b for _, b in offsets])
+
+    def _measure(self, id_: int) -> int:
+        token: str = self._backend.id_to_token(id_)
+        return len(token.encode() if id_ in self._added_ids else token)
 
     def _spell_out(
         self, text: str, ids: list[int], offsets: list[Span], literal: Sequence[Span]
-    ) -> tuple[list[int], list[Span]]:
+    ) -> None:
         """Encodes again each stretch between two real special tokens that holds a spelled one."""
         special = [at for at, id_ in enumerate(ids) if id_ in self._special_ids]
         real = [
@@ -101,7 +127,33 @@ class TextTokenizer:
             offsets[before + 1 : after] = [
                 (a + shift, b + shift) for a, b in stretch.offsets[skip:]
             ]
-        return ids, offsets
+
+
+def _tokens_in(spans: Sequence[Span], starts: list[int], ends: list[int]) -> list[slice]:
+    return [slice(bisect_right(ends, start), bisect_left(starts, end)) for start, end in spans]
+
+
+def _in_bytes(text: str, spans: Sequence[Span]) -> list[Span]:
+    at = {0: 0}
+    for before, position in pairwise(sorted({0}.union(*spans))):
+        at[position] = at[before] + len(text[before:position].encode())
+    return [(at[start], at[end]) for start, end in spans]
+
+
+def _keeps_bytes(backend: Any) -> bool:
+    """Whether a token's spelling has a character for each byte that it covers, given NFC text."""
+    if backend.pre_tokenizer is None or not isinstance(backend.model, models.BPE):
+        return False
+    setup = json.loads(backend.pre_tokenizer.__getstate__())
+    *splits, last = setup.get("pretokenizers") or [setup]
+    return (
+        isinstance(backend.normalizer, normalizers.NFC | None)
+        and all(step["type"] in ("Split", "Digits") for step in splits)
+        and last["type"] == "ByteLevel"
+        and not last["add_prefix_space"]
+        and not (backend.model.continuing_subword_prefix or backend.model.end_of_word_suffix)
+        and backend.model.unk_token is None
+    )
 
 
 def _load(model: Model) -> Any:

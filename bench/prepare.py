@@ -1,0 +1,154 @@
+"""Compares the prepare stage with the tokenizer alone, on generated chats of ultrachat's size.
+
+./dev exec python bench/prepare.py [--chats N] [--model ID] [--template FILE]
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import random
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import batched, islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+from transformers import AutoTokenizer
+
+ULTRACHAT_CHATS = 208_000
+# With the template's tokens, the mean is about ultrachat's 1,250.
+MEAN_TEXT_TOKENS = 1212
+LOG_LENGTH_SIGMA = 0.45
+SENTENCES = 100_000
+TOKENS_PER_SENTENCE = 16
+
+
+@dataclass
+class Measure:
+    seconds: float = 0
+    cpu_seconds: float = 0
+    peak_bytes: int = 0
+    tokens: int = 0
+    rows: int = 0
+
+
+def generate_chats(tokenizer: Any, count: int) -> Iterator[dict[str, Any]]:
+    """Sentences of the tokenizer's own words, with frequencies that follow Zipf's law."""
+    rng = random.Random(0)
+    pieces = (tokenizer.decode([id_]) for id_ in range(tokenizer.get_vocab_size()))
+    words = [piece for piece in pieces if piece.startswith(" ") and piece[1:].isalpha()]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    stream = rng.choices(words, weights, k=SENTENCES * (TOKENS_PER_SENTENCE - 1))
+    sentences = ["".join(part) + "." for part in batched(stream, TOKENS_PER_SENTENCE - 1)]
+    mu = math.log(MEAN_TEXT_TOKENS) - LOG_LENGTH_SIGMA**2 / 2
+    for _ in range(count):
+        exchanges = rng.randint(2, 4)
+        each = rng.lognormvariate(mu, LOG_LENGTH_SIGMA) / TOKENS_PER_SENTENCE / exchanges
+        messages = [
+            {"role": role, "content": "".join(rng.choices(sentences, k=round(each * share) or 1))}
+            for role, share in [("user", 0.25), ("assistant", 0.75)] * exchanges
+        ]
+        yield {"messages": messages}
+
+
+def time_tokenizer(tokenizer: Any, path: Path, first: int, count: int, total: Measure) -> None:
+    """Adds to `total` only the time inside encode_batch, on the text of the messages."""
+    with path.open() as file:
+        for lines in batched(islice(file, first, first + count), 1000):
+            texts = ["".join(m["content"] for m in json.loads(line)["messages"]) for line in lines]
+            start, cpu_start = time.perf_counter(), time.process_time()
+            encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+            total.seconds += time.perf_counter() - start
+            total.cpu_seconds += time.process_time() - cpu_start
+            total.rows += len(texts)
+            del encodings
+
+
+def time_stage(request: dict[str, Any], folder: Path) -> Measure:
+    """Times the whole process. Memory is the proportional set size of all its processes."""
+    (folder / "request.json").write_text(json.dumps(request))
+    measure, before = Measure(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    start = time.perf_counter()
+    with (folder / "request.json").open() as stdin, (folder / "events").open("w") as stdout:
+        process = psutil.Popen([sys.executable, "-m", "prepare"], stdin=stdin, stdout=stdout)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                used = sum(p.memory_full_info().pss for p in [process, *process.children()])
+                measure.peak_bytes = max(measure.peak_bytes, used)
+            time.sleep(0.1)
+    measure.seconds = time.perf_counter() - start
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    measure.cpu_seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    last = json.loads((folder / "events").read_text().splitlines()[-1])
+    if "inputs" not in last:
+        sys.exit(f"the stage failed: {last}")
+    summary = last["inputs"]["train"]["summary"]
+    measure.rows, measure.tokens = int(summary["rows_kept"]), int(summary["tokens"])
+    return measure
+
+
+def default_template() -> Path:
+    """Qwen3.8's, which is the slowest of the supported models' templates to render."""
+    trl = importlib.util.find_spec("trl")
+    assert trl and trl.origin
+    return Path(trl.origin).parent / "chat_templates/qwen3_8.jinja"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chats", type=int, default=ULTRACHAT_CHATS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--template", type=Path, default=default_template())
+    args = parser.parse_args()
+    tokenizer, tenth = AutoTokenizer.from_pretrained(args.model).backend_tokenizer, args.chats // 10
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        whole, part = folder / "whole.jsonl", folder / "tenth.jsonl"
+        with whole.open("w") as file:
+            file.writelines(json.dumps(c) + "\n" for c in generate_chats(tokenizer, args.chats))
+        with whole.open() as source, part.open("w") as file:
+            file.writelines(islice(source, tenth))
+
+        def stage(path: Path) -> Measure:
+            spec = {
+                "model": {"source": args.model, "random_init": True},
+                "data": {"train": [str(path)], "template": str(args.template.absolute())},
+            }
+            return time_stage({"spec": spec, "cache_dir": str(folder / "cache")}, folder)
+
+        # The tokenizer runs on both sides of the stage, so that a drift in load affects both.
+        alone = Measure()
+        runs = {"a tenth": stage(part)}
+        time_tokenizer(tokenizer, whole, 0, tenth, alone)
+        runs["whole"] = stage(whole)
+        time_tokenizer(tokenizer, whole, tenth, tenth, alone)
+        runs["repeat"] = stage(whole)
+
+    print(f"{len(os.sched_getaffinity(0))} cores")
+    print(
+        f"encode_batch: {alone.rows:,} chats, {alone.seconds:.1f} s, {alone.cpu_seconds:.1f} CPU s"
+    )
+    for label, run in runs.items():
+        print(
+            f"{label}: {run.rows:,} chats, {run.tokens:,} tokens, {run.seconds:.1f} s, "
+            f"{run.cpu_seconds:.1f} CPU s, {run.peak_bytes / 2**20:.0f} MiB"
+        )
+    run = runs["whole"]
+    scale = run.rows / alone.rows
+    print(
+        f"speed against encode_batch: {scale * alone.seconds / run.seconds:.0%} by wall time, "
+        f"{scale * alone.cpu_seconds / run.cpu_seconds:.0%} by CPU time"
+    )
+
+
+if __name__ == "__main__":
+    main()
