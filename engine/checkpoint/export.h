@@ -1,0 +1,24 @@
+// Writes a Hugging Face folder from a checkpoint, a few megabytes at a time.
+#ifndef TEMPER_ENGINE_CHECKPOINT_EXPORT_H_
+#define TEMPER_ENGINE_CHECKPOINT_EXPORT_H_
+
+#include <string>
+
+#include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/source_model.h"
+
+namespace temper {
+
+// The source's weight files, with its names, types and order, and trained values where there are
+// any. Writes files `worker`, `worker + workers` and so on into `dir`.
+void ExportWeights(const SourceModel& source, CheckpointReader& checkpoint, const fs::path& dir,
+                   int worker, int workers);
+
+// Everything else: the index, the source's other files, the overlay's in their place, and the
+// README. `overlay` may be empty.
+void ExportOtherFiles(const SourceModel& source, const fs::path& overlay, const std::string& readme,
+                      const fs::path& dir);
+
+}  // namespace temper
+
+#endif  // TEMPER_ENGINE_CHECKPOINT_EXPORT_H_

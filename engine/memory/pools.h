@@ -1,0 +1,58 @@
+// Every buffer of a rank, laid out before the first step.
+#ifndef TEMPER_ENGINE_MEMORY_POOLS_H_
+#define TEMPER_ENGINE_MEMORY_POOLS_H_
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "engine/core/arena.h"
+#include "engine/model/activations.h"
+#include "engine/model/parameters.h"
+#include "engine/sharding/schedule.h"
+#include "engine/sharding/topology.h"
+
+namespace temper {
+
+enum Pool : uint8_t {
+  kWeights,
+  kGradients,
+  kOptimizer,
+  kWeightBuffers,
+  kGradientBuffers,
+  kActivations,
+  kWorkspace,
+  kRuntime,  // CUDA's and NCCL's own.
+  kPoolCount
+};
+inline constexpr std::array<std::string_view, kPoolCount> kPoolNames = {
+    "weights",          "gradients",   "optimizer", "weight_buffers",
+    "gradient_buffers", "activations", "workspace", "runtime"};
+
+using PoolBytes = std::array<int64_t, kPoolCount>;
+using Arenas = std::array<Arena, kPoolCount>;
+
+// What all ranks add up at the end of a step, in fp64.
+enum Total : uint8_t { kLossSum, kSquaredNorm, kStopVotes, kSaveVotes, kTotalCount };
+
+struct RankMemory {
+  RankMemory(const ModelConfig& config, const ParameterLayout& layout, const Topology& topology,
+             const ActivationSettings& settings, Arenas& arenas);
+
+  // For each unit, with Shard::capacity elements.
+  std::vector<AdamState> shards;
+  // Empty unless the state is sharded.
+  std::array<Tensor, kBufferCount> weight_buffers;
+  std::array<Tensor, kBufferCount> gradient_buffers;
+  Activations activations;
+  Tensor ops_scratch;
+  Tensor totals;
+};
+
+// Elements `first` to `first + size` of each tensor.
+AdamState Slice(const AdamState& state, int64_t first, int64_t size);
+
+}  // namespace temper
+
+#endif  // TEMPER_ENGINE_MEMORY_POOLS_H_

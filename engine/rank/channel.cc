@@ -1,0 +1,164 @@
+#include "engine/rank/channel.h"
+
+#include <google/protobuf/util/json_util.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <iostream>
+#include <stdexcept>
+#include <thread>
+
+#include "engine/core/progress.h"
+#include "engine/rank/messages.h"
+
+namespace temper {
+
+namespace {
+
+// Moves all the bytes through `recv` or `send`. A rank dies with its worker.
+template <typename Call>
+void Transfer(Call call, int socket, void* data, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const ssize_t count = call(socket, static_cast<char*>(data) + done, bytes - done, 0);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) _exit(1);
+    done += count;
+  }
+}
+
+}  // namespace
+
+v1::RankTask Channel::Open() {
+  const std::optional<v1::RankCommand> first = Receive();
+  if (!first || !first->has_start()) throw std::runtime_error("the first command must be `start`");
+  std::thread(&Channel::Listen, this).detach();
+  std::thread([this] {
+    for (;; SendStatus()) std::this_thread::sleep_for(std::chrono::seconds(1));
+  }).detach();
+  return first->start();
+}
+
+std::optional<v1::RankCommand> Channel::Receive() {
+  v1::RankCommand command;
+  if (socket_) {
+    uint32_t length = 0;
+    Transfer(recv, *socket_, &length, sizeof(length));
+    std::string bytes(length, '\0');
+    Transfer(recv, *socket_, bytes.data(), length);
+    if (!command.ParseFromString(bytes)) _exit(2);
+    return command;
+  }
+  std::string line;
+  if (!std::getline(std::cin, line)) return std::nullopt;
+  if (const auto status = google::protobuf::util::JsonStringToMessage(line, &command);
+      !status.ok()) {
+    std::cerr << "not a RankCommand: " << status.message() << '\n';
+    _exit(2);
+  }
+  return command;
+}
+
+void Channel::Listen() {
+  while (const auto command = Receive()) {
+    const std::scoped_lock lock(mutex_);
+    if (command->has_rendezvous()) address_ = command->rendezvous();
+    if (command->has_pause()) pause_ = true;
+    changed_.notify_all();
+  }
+}
+
+void Channel::Send(const v1::RankEvent& event) {
+  const std::scoped_lock lock(send_mutex_);
+  if (closed_) return;
+  closed_ = event.has_finished() || event.has_failure();
+  if (socket_) {
+    std::string bytes = event.SerializeAsString();
+    auto length = static_cast<uint32_t>(bytes.size());
+    Transfer(send, *socket_, &length, sizeof(length));
+    Transfer(send, *socket_, bytes.data(), length);
+    return;
+  }
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  options.always_print_fields_with_no_presence = true;
+  std::string line;
+  if (!google::protobuf::util::MessageToJsonString(event, &line, options).ok() ||
+      !(std::cout << line << '\n'
+                  << std::flush)) {
+    _exit(1);
+  }
+}
+
+void Channel::SendStatus() {
+  v1::RankEvent event;
+  {
+    const std::scoped_lock lock(mutex_);
+    *event.mutable_status() = status_;
+  }
+  event.mutable_status()->set_progress(progress_count);
+  Send(event);
+}
+
+void Channel::Listening(const std::string& address) {
+  v1::RankEvent event;
+  event.set_rendezvous(address);
+  Send(event);
+}
+
+std::string Channel::AwaitAddress() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return !address_.empty(); });
+  return address_;
+}
+
+bool Channel::PauseRequested() {
+  const std::scoped_lock lock(mutex_);
+  return pause_;
+}
+
+void Channel::Entered(Phase phase) {
+  static_assert(static_cast<int>(Phase::kExporting) + 1 == v1::RANK_PHASE_EXPORTING);
+  NoteProgress();
+  const std::scoped_lock lock(mutex_);
+  status_.set_phase(static_cast<v1::RankPhase>(static_cast<int>(phase) + 1));
+}
+
+void Channel::Measured(const PoolBytes& memory) {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (int pool = 0; pool < kPoolCount; ++pool) {
+      (*status_.mutable_memory_bytes())[kPoolNames[pool]] = memory[pool];
+    }
+  }
+  SendStatus();
+}
+
+void Channel::Started(const StartRecord& start) {
+  v1::RankEvent event;
+  *event.mutable_started() = ToMessage(start);
+  Send(event);
+}
+
+void Channel::Stepped(const StepRecord& step) {
+  v1::RankEvent event;
+  *event.mutable_step() = ToMessage(step);
+  Send(event);
+}
+
+void Channel::Saved(int step, const fs::path& dir, int64_t bytes) {
+  v1::RankEvent event;
+  event.mutable_checkpoint()->set_step(step);
+  event.mutable_checkpoint()->set_dir(dir.string());
+  event.mutable_checkpoint()->set_bytes(bytes);
+  Send(event);
+}
+
+void Channel::Warn(const std::string& message) {
+  v1::RankEvent event;
+  event.set_warning(message);
+  Send(event);
+}
+
+}  // namespace temper

@@ -1,0 +1,22 @@
+// Between the protocol's messages and the engine's own types.
+#ifndef TEMPER_ENGINE_RANK_MESSAGES_H_
+#define TEMPER_ENGINE_RANK_MESSAGES_H_
+
+#include "engine/train/job.h"
+#include "engine/train/job_plan.h"
+#include "engine/train/rehearsal.h"
+#include "engine/train/supervisor.h"
+#include "temper/v1/rank.pb.h"
+
+namespace temper {
+
+Job JobOf(const v1::RankTask& task);
+
+v1::StepMetrics ToMessage(const StepRecord& step);
+v1::RankEvent::Started ToMessage(const StartRecord& start);
+v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks);
+v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v1::JobSpec spec);
+
+}  // namespace temper
+
+#endif  // TEMPER_ENGINE_RANK_MESSAGES_H_

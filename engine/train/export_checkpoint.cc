@@ -1,0 +1,58 @@
+#include "engine/train/export_checkpoint.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <format>
+#include <string>
+#include <vector>
+
+#include "engine/checkpoint/export.h"
+#include "engine/checkpoint/output_folder.h"
+#include "engine/core/error.h"
+
+namespace temper {
+namespace {
+
+int ChooseStep(const OutputFolder& folder, int wanted) {
+  const std::vector<int> steps = folder.CheckpointSteps();
+  if (steps.empty()) throw JobError("output.dir", folder.dir().string() + " has no checkpoint");
+  if (wanted == 0) return steps.front();
+  if (std::ranges::find(steps, wanted) != steps.end()) return wanted;
+  std::string list;
+  for (const int step : steps) list += std::format("{}{}", list.empty() ? "" : ", ", step);
+  throw JobError("", std::format("{} has no checkpoint of step {}; it has {}",
+                                 folder.dir().string(), wanted, list));
+}
+
+}  // namespace
+
+Exported ExportCheckpoint(const Job& job, int step, fs::path dir) {
+  const OutputFolder folder(job.output_dir);
+  step = ChooseStep(folder, step);
+  dir = dir.empty() ? folder.dir() / std::format("model-step-{}", step) : OutputFolder(dir).dir();
+  if (fs::exists(dir)) throw JobError("", dir.string() + " exists already; choose a new folder");
+
+  const SourceModel source(job.model_dir, job.random_init);
+  const fs::path checkpoint_dir = folder.CheckpointDir(step);
+  CheckpointReader checkpoint(checkpoint_dir);
+  JobIdentity identity = ModelIdentity(source);
+  identity.insert(checkpoint.manifest().job.begin(), checkpoint.manifest().job.end());
+  RequireSameJob(identity, checkpoint.manifest().job, checkpoint_dir);
+  for (const Manifest::Part& part : checkpoint.manifest().parts) VerifyPart(checkpoint_dir, part);
+
+  const fs::path staged =
+      dir.parent_path() / std::format(".{}.partial-{}", dir.filename().string(), getpid());
+  fs::create_directories(staged);
+  try {
+    ExportWeights(source, checkpoint, staged, 0, 1);
+    ExportOtherFiles(source, job.export_overlay_dir, job.readme(dir, step), staged);
+    Publish(staged, dir);
+  } catch (...) {
+    fs::remove_all(staged);
+    throw;
+  }
+  return {step, dir};
+}
+
+}  // namespace temper

@@ -1,0 +1,73 @@
+#ifndef TEMPER_ENGINE_TRAIN_JOB_H_
+#define TEMPER_ENGINE_TRAIN_JOB_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/source_model.h"
+#include "engine/data/batches.h"
+#include "engine/memory/planner.h"
+#include "engine/optim/settings.h"
+#include "engine/train/engine.h"
+
+namespace temper {
+
+// A job's spec and prepared inputs, as the engine needs them.
+struct Job {
+  std::string id;
+  fs::path model_dir;
+  bool random_init = false;
+  fs::path train_dir;
+  std::string train_fingerprint;
+  fs::path eval_dir;  // Empty: no evaluation.
+  int eval_every_steps = 0;
+
+  BatchSettings batches;
+  OptimizerSettings optimizer;
+  bool gpu = false;
+  DType dtype = DType::kF32;
+  Recompute recompute = Recompute::kAuto;
+  EngineOptions engine;
+  int ranks = 1;
+  int shard_group = 0;
+  int64_t memory_limit = 0;
+
+  fs::path output_dir;
+  int checkpoint_every_steps = 0;
+  int keep_checkpoints = 0;
+  fs::path export_overlay_dir;
+  // The README of a model exported into a folder at a step.
+  std::function<std::string(const fs::path&, int)> readme;
+
+  int first_traced_step = 0;
+  int last_traced_step = 0;
+  std::string trace_path;
+};
+
+// Opens and checks all that a job reads. Throws a JobError for whatever would stop it.
+class JobInputs {
+ public:
+  // A step size of 0 becomes the one that the output folder records, or one a rank.
+  explicit JobInputs(Job given);
+
+  // For a device of this size (0: any), with this many ranks on each host.
+  MemoryRequest Request(int64_t device_bytes, int ranks_per_host) const;
+
+  const SourceModel source;
+  const Job job;
+  const ModelConfig config;  // With the job's row length.
+  const Dataset train;
+  const std::optional<Dataset> eval;
+  Batches batches;
+  const JobIdentity identity;
+};
+
+// The part of a job's identity that names its source model.
+JobIdentity ModelIdentity(const SourceModel& source);
+
+}  // namespace temper
+
+#endif  // TEMPER_ENGINE_TRAIN_JOB_H_

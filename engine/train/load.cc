@@ -1,0 +1,90 @@
+#include "engine/train/load.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "engine/core/checksum.h"
+#include "engine/optim/master.h"
+#include "kernels/seeded_normal.h"
+
+namespace temper {
+namespace {
+
+// Gives a tensor's values from an index on.
+using Reader = std::function<void(int64_t first, std::span<float> out)>;
+
+void StoreMasters(Device& device, std::span<const float> values, const AdamState& state) {
+  if (state.remainders.empty()) return device.CopyIn(values.data(), state.weights);
+  std::vector<uint16_t> weights(values.size());
+  std::vector<int16_t> remainders(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const SplitMaster parts = Split(values[i]);
+    weights[i] = parts.weight;
+    remainders[i] = parts.remainder;
+  }
+  device.CopyIn(weights.data(), state.weights);
+  device.CopyIn(remainders.data(), state.remainders);
+}
+
+void Fill(Engine& engine, const Piece& piece, Field field, const Reader& read) {
+  std::vector<float> values;
+  for (int64_t at = 0; at < piece.size; at += kChunkElements) {
+    values.resize(std::min(kChunkElements, piece.size - at));
+    read(piece.first + at, values);
+    const AdamState state = Slice(engine.StateOf(piece), at, std::ssize(values));
+    if (field == kMasterWeights) {
+      StoreMasters(engine.device(), values, state);
+    } else {
+      engine.device().CopyIn(values.data(),
+                             field == kFirstMoments ? state.first_moments : state.second_moments);
+    }
+  }
+}
+
+void Draw(const ModelConfig& config, uint32_t job_seed, const Piece& piece, Engine& engine) {
+  const Init init = piece.parameter->init;
+  const uint64_t seed =
+      Checksum().Add(&job_seed, sizeof(job_seed)).Add(piece.parameter->name).Value();
+  if (init == Init::kNormal) {
+    engine.ops().FillNormal(engine.StateOf(piece).weights, seed, piece.first,
+                            config.initializer_range);
+    return;
+  }
+  Fill(engine, piece, kMasterWeights, [&](int64_t index, std::span<float> out) {
+    for (float& value : out) {
+      const float uniform = static_cast<float>(kernels::SeededBits(seed, index++) >> 40) * 0x1p-24F;
+      value = init == Init::kLogDecay ? std::log(std::lerp(0.01F, 16.0F, uniform))
+              : init == Init::kOnes   ? 1.0F
+                                      : 0.0F;
+    }
+  });
+}
+
+}  // namespace
+
+void LoadSource(const SourceModel& source, uint32_t seed, Engine& engine) {
+  for (const Piece& piece : PiecesOf(engine.layout(), engine.topology())) {
+    if (source.random_init()) {
+      Draw(source.config(), seed, piece, engine);
+      continue;
+    }
+    Fill(engine, piece, kMasterWeights, [&](int64_t first, std::span<float> out) {
+      source.Read(piece.parameter->name, first, out);
+    });
+  }
+}
+
+void LoadCheckpoint(CheckpointReader& checkpoint, Engine& engine) {
+  for (const Piece& piece : PiecesOf(engine.layout(), engine.topology())) {
+    for (const Field field : {kMasterWeights, kFirstMoments, kSecondMoments}) {
+      Fill(engine, piece, field, [&](int64_t first, std::span<float> out) {
+        checkpoint.Read(field, piece.parameter->name, first, out);
+      });
+    }
+  }
+}
+
+}  // namespace temper

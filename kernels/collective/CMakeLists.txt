@@ -1,0 +1,1 @@
+temper_library(temper_collective_kernels SOURCES collective.cu DEPS wheel::cudart)

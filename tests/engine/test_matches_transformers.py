@@ -1,0 +1,111 @@
+import pytest
+import torch
+
+from tests.support.models import load_model, make_examples, make_model
+from tests.support.ranks import Job, gradients_job
+from tests.support.reference import assert_close, count_targets, mean_loss, train_reference
+
+MODELS = {
+    "qwen3_5_text": {"family": "qwen3_5_text"},
+    "qwen3_5_multimodal": {"family": "qwen3_5", "shard": "100KB"},
+    "qwen3_5_tied_biased": {
+        "family": "qwen3_5_text",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+    },
+    "qwen3": {"family": "qwen3"},
+    "qwen2": {"family": "qwen2"},
+    "llama3": {"family": "llama"},
+    "llama_tied_biased": {
+        "family": "llama",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e5},
+    },
+}
+EXAMPLES = make_examples([70, 5, 130, 2, 64, 33])
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp(request.param), **MODELS[request.param])
+
+
+def test_loss_and_every_gradient(model, tmp_path):
+    job = gradients_job(tmp_path, model, EXAMPLES).train()
+    expected = train_reference(model, [EXAMPLES], job.spec["optimizer"])
+    assert job.metrics("loss") == pytest.approx(expected.losses, rel=1e-4)
+    assert_close(job.state("first_moments"), expected.first_gradients)
+
+
+def test_weights_after_ten_steps(model, tmp_path):
+    job = Job(
+        tmp_path,
+        model,
+        EXAMPLES,
+        training={"epochs": 10, "micro_batches_per_step": 4},
+        optimizer={"warmup_steps": 2, "weight_decay": 0.3},
+    ).train()
+    expected = train_reference(model, [EXAMPLES] * 10, job.spec["optimizer"])
+    assert max(expected.grad_norms) > 1, "clipping is not exercised"
+    assert job.metrics("loss") == pytest.approx(expected.losses, rel=1e-4)
+    assert job.metrics("grad_norm") == pytest.approx(expected.grad_norms, rel=1e-4)
+    assert job.metrics("learning_rate") == pytest.approx(expected.learning_rates, rel=1e-9)
+    exported = load_model(job.out / "model").state_dict()
+    assert_close({name: exported[name] for name in expected.weights}, expected.weights)
+
+
+@pytest.mark.parametrize("schedule", ["SCHEDULE_LINEAR", "SCHEDULE_CONSTANT"])
+def test_schedules(schedule, hybrid, tmp_path):
+    examples = make_examples([4])
+    job = Job(
+        tmp_path,
+        hybrid,
+        examples,
+        training={"epochs": 9, "max_steps": 7},
+        optimizer={"schedule": schedule, "warmup_steps": 3},
+    ).train()
+    expected = train_reference(hybrid, [examples] * 7, job.spec["optimizer"])
+    assert job.metrics("learning_rate") == pytest.approx(expected.learning_rates, rel=1e-9)
+
+
+def test_ragged_pack_equals_separate_runs(hybrid, tmp_path):
+    examples = make_examples([1, 2, 3, 4, 63, 64, 65])
+    job = gradients_job(tmp_path, hybrid, examples, training={"tokens_per_micro_batch": 256})
+    assert job.plan()["packs"] == "1"
+    expected = train_reference(hybrid, [examples], job.train().spec["optimizer"])
+    assert job.metrics("loss") == pytest.approx(expected.losses, rel=1e-4)
+    assert_close(job.state("first_moments"), expected.first_gradients)
+
+
+def test_loss_is_weighted_by_targets_not_micro_batches(hybrid, tmp_path):
+    one, nine = make_examples([100, 100])
+    one["labels"] = [-100] * 99 + one["input_ids"][99:]
+    nine["labels"] = [-100] * 91 + nine["input_ids"][91:]
+    model = load_model(hybrid)
+    # The rarest token gives the lone target a loss far from the others'.
+    with torch.no_grad():
+        one["labels"][-1] = model(torch.tensor([one["input_ids"]])).logits[0, -2].argmin().item()
+    high, low = mean_loss(model, [one]), mean_loss(model, [nine])
+    assert high - low > 1
+
+    job = gradients_job(tmp_path, hybrid, [one, nine]).train()
+    assert job.metrics("loss") == pytest.approx([(high + 9 * low) / 10], rel=1e-5)
+    assert job.metrics("tokens") == [200]
+    assert job.metrics("supervised_tokens") == [10]
+    assert job.metrics("fill") == [200 / 320]
+
+
+def test_evaluation_equals_transformers_and_changes_nothing(hybrid, tmp_path):
+    held_out = make_examples([90, 100, 7, 120], seed=1)
+    training = {"epochs": 2, "micro_batches_per_step": 1}
+    job = Job(tmp_path / "with", hybrid, EXAMPLES, held_out, training=training).train()
+    plain = Job(tmp_path / "without", hybrid, EXAMPLES, training=training).train()
+    assert job.metrics("loss") == plain.metrics("loss")
+    assert sum(job.metrics("supervised_tokens")) == 2 * count_targets(EXAMPLES)
+
+    epochs, losses = job.metrics("epoch"), job.metrics("eval_loss")
+    ends = [epoch != after for epoch, after in zip(epochs, [*epochs[1:], None], strict=True)]
+    assert [loss is not None for loss in losses] == ends
+    assert losses[-1] == pytest.approx(mean_loss(load_model(job.out / "model"), held_out), rel=1e-5)
