@@ -1,0 +1,3 @@
+temper_program(temper
+  SOURCES client.cc cluster.cc display.cc inspect.cc job_input.cc main.cc render.cc train.cc
+  DEPS temper_common temper_grpc temper_flags)

@@ -1,0 +1,70 @@
+// The subcommands of `temper`. See docs/cli.md.
+#ifndef TEMPER_CLIENT_CLI_COMMANDS_H_
+#define TEMPER_CLIENT_CLI_COMMANDS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/rpc.h"
+
+namespace temper {
+
+// Each subcommand sets the part that it has flags for.
+struct Arguments {
+  // A job file, a job's id, or the name of a worker or token.
+  std::string subject;
+  bool json = false;
+  Endpoint controller;
+
+  std::vector<std::string> assignments;
+  std::string python;
+  std::string cache_dir;
+  std::string metrics_listen;
+  bool verbose = false;
+
+  double gpu_memory_gib = 0;
+  int ranks_per_host = 0;
+  bool rehearse = false;
+  int rehearse_steps = 0;
+  int64_t rows = 3;
+  int step = 0;
+  std::string dir;
+
+  std::string request_id;
+  bool upload = false;
+  bool follow = false;
+  bool files = false;
+  int ranks = 0;
+  int limit = 50;
+  std::string state;
+  std::string role = "user";
+  std::string team;
+};
+
+absl::Status TrainCommand(const Arguments& arguments);
+absl::Status PlanCommand(const Arguments& arguments);
+absl::Status PreviewCommand(const Arguments& arguments);
+absl::Status ExportCommand(const Arguments& arguments);
+
+absl::Status SubmitCommand(const Arguments& arguments);
+absl::Status GetCommand(const Arguments& arguments);
+absl::Status ListCommand(const Arguments& arguments);
+absl::Status WatchCommand(const Arguments& arguments);
+absl::Status LogsCommand(const Arguments& arguments);
+absl::Status CancelCommand(const Arguments& arguments);
+absl::Status PauseCommand(const Arguments& arguments);
+absl::Status ResumeCommand(const Arguments& arguments);
+absl::Status DeleteCommand(const Arguments& arguments);
+absl::Status DownloadCommand(const Arguments& arguments);
+
+absl::Status WorkersCommand(const Arguments& arguments);
+absl::Status DrainCommand(const Arguments& arguments);
+absl::Status UndrainCommand(const Arguments& arguments);
+absl::Status TokenCreateCommand(const Arguments& arguments);
+absl::Status TokenListCommand(const Arguments& arguments);
+absl::Status TokenRevokeCommand(const Arguments& arguments);
+
+}  // namespace temper
+
+#endif  // TEMPER_CLIENT_CLI_COMMANDS_H_

@@ -1,0 +1,84 @@
+#include "client/cli/display.h"
+
+#include <sys/ioctl.h>
+
+#include <iostream>
+
+#include "absl/time/clock.h"
+#include "client/cli/render.h"
+#include "common/job.h"
+#include "common/system.h"
+
+namespace temper {
+namespace {
+
+constexpr std::string_view kEraseLine = "\r\033[K";
+constexpr int kBarWidth = 16;
+constexpr absl::Duration kMinorInterval = absl::Seconds(2);
+
+// A status that wrapped could not be redrawn.
+std::string_view FitLine(std::string_view text) {
+  winsize size{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
+  return text.substr(0, std::min<size_t>(text.find('\n'), (known ? size.ws_col : 80) - 1));
+}
+
+std::string Bar(const v1::JobProgress& progress) {
+  const int64_t done = int64_t{kBarWidth} * progress.step() / std::max(1, progress.steps());
+  std::string bar(kBarWidth, '-');
+  std::fill_n(bar.begin(), std::clamp<int64_t>(done, 0, kBarWidth), '#');
+  return "[" + bar + "] ";
+}
+
+}  // namespace
+
+Display::Display() : terminal_(isatty(STDERR_FILENO) != 0 && GetEnv("TERM") != "dumb") {}
+
+void Display::Show(const v1::JobEvent& event) {
+  if (event.has_warning()) Say("warning: " + event.warning());
+  if (event.has_attempt() && event.attempt().outcome() != v1::ATTEMPT_OUTCOME_SUCCEEDED) {
+    Say(RenderAttempt(event.attempt()));
+  }
+  if (event.has_checkpoint()) Say(absl::StrCat("saved step ", event.checkpoint().step()));
+  if (!IsActive(event.state())) return Clear();
+
+  const v1::JobProgress& progress = event.progress();
+  if (event.state() != v1::JOB_STATE_RUNNING || !progress.has_seconds_left()) {
+    return Status(event.status(), /*minor=*/event.state() == v1::JOB_STATE_PREPARING);
+  }
+  if (!terminal_ && !event.has_step()) return;
+  const std::string line = absl::StrCat(terminal_ ? Bar(progress) : "", RenderProgress(progress));
+  if (event.step().has_eval_loss() || (event.has_step() && progress.step() == progress.steps())) {
+    Say(line);
+  } else {
+    Status(terminal_ && event.status() != "training" ? line + "  " + event.status() : line,
+           /*minor=*/progress.step() > 1);
+  }
+}
+
+void Display::Status(std::string_view text, bool minor) {
+  const absl::MutexLock lock(mutex_);
+  const std::string printable = Printable(text);
+  if (printable == status_) return;
+  if (terminal_) {
+    std::cerr << absl::StrCat(kEraseLine, FitLine(printable));
+  } else if (!minor || absl::Now() - printed_ >= kMinorInterval) {
+    std::cerr << printable + "\n";
+    printed_ = absl::Now();
+  }
+  status_ = printable;
+}
+
+void Display::Say(std::string_view text) {
+  const absl::MutexLock lock(mutex_);
+  std::cerr << absl::StrCat(terminal_ ? kEraseLine : "", Printable(text), "\n",
+                            terminal_ ? FitLine(status_) : "");
+}
+
+void Display::Clear() {
+  const absl::MutexLock lock(mutex_);
+  if (terminal_ && !status_.empty()) std::cerr << kEraseLine;
+  status_.clear();
+}
+
+}  // namespace temper

@@ -1,0 +1,29 @@
+// Turns the job file of a command into a spec for this host, or for a cluster.
+#ifndef TEMPER_CLIENT_CLI_JOB_INPUT_H_
+#define TEMPER_CLIENT_CLI_JOB_INPUT_H_
+
+#include <vector>
+
+#include "client/cli/client.h"
+#include "client/cli/commands.h"
+
+namespace temper {
+
+struct LocalJob {
+  // With resources.device resolved.
+  v1::JobSpec spec;
+  // Those without faults, the ones that no process holds first. Empty for a CPU job.
+  std::vector<v1::WorkerDevice> gpus;
+};
+
+absl::StatusOr<LocalJob> ReadLocalJob(const Arguments& arguments);
+// The value of CUDA_VISIBLE_DEVICES for the first `count` of them.
+std::string VisibleDevices(const LocalJob& job, int count);
+
+// Uploads the inputs that are on this host and outside the team's folders, and moves a relative
+// output.dir that is outside them into the team's home.
+absl::StatusOr<v1::JobSpec> ReadClusterJob(const Arguments& arguments, const Client& client);
+
+}  // namespace temper
+
+#endif  // TEMPER_CLIENT_CLI_JOB_INPUT_H_

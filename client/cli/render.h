@@ -1,0 +1,31 @@
+// The API's messages as text for a terminal. Each result ends with a newline, unless it is a part
+// of a line.
+#ifndef TEMPER_CLIENT_CLI_RENDER_H_
+#define TEMPER_CLIENT_CLI_RENDER_H_
+
+#include <string>
+#include <string_view>
+
+#include "temper/v1/job_service.pb.h"
+
+namespace temper {
+
+// Spells out control characters, so that users' data cannot drive the terminal.
+std::string Printable(std::string_view text);
+
+std::string RenderPlan(const v1::JobPlan& plan);
+// Supervised text is green with `colour`, and between [[ and ]] without.
+std::string RenderExample(const v1::PreviewExample& example, bool colour);
+std::string RenderJob(const v1::Job& job);
+std::string RenderJobs(const v1::ListJobsResponse& page);
+std::string RenderWorkers(const v1::ListWorkersResponse& fleet);
+std::string RenderTokens(const v1::ListTokensResponse& list);
+std::string RenderLogLine(const v1::LogLine& line);
+
+// Parts of a line.
+std::string RenderProgress(const v1::JobProgress& progress);
+std::string RenderAttempt(const v1::Attempt& attempt);
+
+}  // namespace temper
+
+#endif  // TEMPER_CLIENT_CLI_RENDER_H_

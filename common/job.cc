@@ -1,0 +1,279 @@
+#include "common/job.h"
+
+#include <cmath>
+
+#include "absl/log/absl_check.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/system.h"
+#include "common/text.h"
+#include "google/protobuf/json/json.h"
+
+namespace temper {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+constexpr size_t kMaxSpecBytes = 128 << 10;
+constexpr int kMaxRanks = 65536;
+constexpr int kMaxTokens = 1 << 24;
+
+void FillDefaults(v1::JobSpec& spec) {
+  if (spec.model().revision().empty()) spec.mutable_model()->set_revision("main");
+
+  v1::TrainingSpec& training = *spec.mutable_training();
+  if (!training.has_epochs()) training.set_epochs(1);
+  if (!training.has_tokens_per_micro_batch()) training.set_tokens_per_micro_batch(8192);
+  if (!training.precision()) training.set_precision(v1::PRECISION_AUTO);
+  if (!training.recompute()) training.set_recompute(v1::RECOMPUTE_AUTO);
+
+  v1::DataSpec& data = *spec.mutable_data();
+  if (!data.loss_on()) data.set_loss_on(v1::LOSS_ON_ASSISTANT);
+  if (!data.too_long()) data.set_too_long(v1::TOO_LONG_TRUNCATE);
+  if (!data.bad_rows()) data.set_bad_rows(v1::BAD_ROWS_FAIL);
+  if (data.max_length() == 0) data.set_max_length(training.tokens_per_micro_batch());
+
+  v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
+  if (!optimizer.has_learning_rate()) optimizer.set_learning_rate(1e-5);
+  if (!optimizer.schedule()) optimizer.set_schedule(v1::SCHEDULE_COSINE);
+  if (!optimizer.has_beta1()) optimizer.set_beta1(0.9);
+  if (!optimizer.has_beta2()) optimizer.set_beta2(0.95);
+  if (!optimizer.has_epsilon()) optimizer.set_epsilon(1e-8);
+  if (!optimizer.has_max_grad_norm()) optimizer.set_max_grad_norm(1);
+
+  if (!spec.resources().has_ranks()) spec.mutable_resources()->set_ranks(1);
+  if (!spec.resources().device()) spec.mutable_resources()->set_device(v1::DEVICE_AUTO);
+  if (!spec.output().has_keep_checkpoints()) spec.mutable_output()->set_keep_checkpoints(2);
+}
+
+// A newer client may send fields and values that this program would otherwise ignore.
+absl::Status CheckKnown(const Message& message, const std::string& path) {
+  const auto& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return BadField(path.empty() ? "spec" : path,
+                    absl::StrCat("has a field, number ", unknown.field(0).number(),
+                                 ", that this version of Temper does not know"));
+  }
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->is_repeated()) continue;
+    const std::string name = absl::StrCat(path, path.empty() ? "" : ".", field->name());
+    if (field->message_type() != nullptr) {
+      ABSL_RETURN_IF_ERROR(CheckKnown(reflection.GetMessage(message, field), name));
+    } else if (field->enum_type() != nullptr) {
+      const int number = reflection.GetEnumValue(message, field);
+      if (field->enum_type()->FindValueByNumber(number) == nullptr) {
+        return BadField(name, absl::StrCat("is ", number, ", which this version does not know"));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Whether JSON can spell the value, as the prepare stage and `--json` need.
+bool IsJson(const google::protobuf::Value& value) {
+  return value.kind_case() != google::protobuf::Value::KIND_NOT_SET &&
+         std::isfinite(value.number_value()) &&
+         std::ranges::all_of(value.list_value().values(), IsJson) &&
+         std::ranges::all_of(value.struct_value().fields(),
+                             [](const auto& entry) { return IsJson(entry.second); });
+}
+
+absl::Status CheckNumbers(const v1::JobSpec& spec) {
+  absl::Status status;  // Keeps the first error.
+  auto require = [&](bool holds, std::string_view field, auto value, std::string_view rule) {
+    if (holds && std::isfinite(value)) return;
+    status.Update(BadField(field, absl::StrCat("is ", value, ", but must be ", rule)));
+  };
+  auto at_least = [&](std::string_view field, auto value, int least) {
+    require(value >= least, field, value, absl::StrCat(least, " or more"));
+  };
+  auto between = [&](std::string_view field, int value, int least, int most) {
+    require(value >= least && value <= most, field, value,
+            absl::StrCat("from ", least, " to ", most));
+  };
+  auto fraction = [&](std::string_view field, double value) {
+    require(value >= 0 && value < 1, field, value, "0 or more, and less than 1");
+  };
+
+  const v1::TrainingSpec& training = spec.training();
+  between("training.epochs", training.epochs(), 1, 1'000'000);
+  at_least("training.max_steps", training.max_steps(), 0);
+  between("training.tokens_per_micro_batch", training.tokens_per_micro_batch(), 2, kMaxTokens);
+  between("training.micro_batches_per_step", training.micro_batches_per_step(), 0, 1 << 20);
+  at_least("training.eval_every_steps", training.eval_every_steps(), 0);
+
+  const int length = spec.data().max_length();
+  require(length >= 2 && length <= training.tokens_per_micro_batch(), "data.max_length", length,
+          absl::StrCat("from 2 to training.tokens_per_micro_batch (",
+                       training.tokens_per_micro_batch(), "), since no example is split"));
+  fraction("data.eval_fraction", spec.data().eval_fraction());
+
+  const v1::OptimizerSpec& optimizer = spec.optimizer();
+  at_least("optimizer.learning_rate", optimizer.learning_rate(), 0);
+  at_least("optimizer.warmup_steps", optimizer.warmup_steps(), 0);
+  at_least("optimizer.weight_decay", optimizer.weight_decay(), 0);
+  fraction("optimizer.beta1", optimizer.beta1());
+  fraction("optimizer.beta2", optimizer.beta2());
+  require(optimizer.epsilon() > 0, "optimizer.epsilon", optimizer.epsilon(), "more than 0");
+  at_least("optimizer.max_grad_norm", optimizer.max_grad_norm(), 0);
+
+  const v1::ResourcesSpec& resources = spec.resources();
+  between("resources.ranks", resources.ranks(), 1, kMaxRanks);
+  require(resources.memory_gib() >= 0 && resources.memory_gib() <= 1e6, "resources.memory_gib",
+          resources.memory_gib(), "from 0 to 1000000");
+  const int group = resources.shard_group();
+  require(group == 0 || (group > 0 && resources.ranks() % group == 0), "resources.shard_group",
+          group, absl::StrCat("0 or a divisor of resources.ranks (", resources.ranks(), ")"));
+
+  at_least("output.checkpoint_every_steps", spec.output().checkpoint_every_steps(), 0);
+  at_least("output.keep_checkpoints", spec.output().keep_checkpoints(), 1);
+  return status;
+}
+
+bool IsHubId(std::string_view source) {
+  const std::vector<std::string_view> parts = absl::StrSplit(source, '/');
+  return parts.size() <= 2 && std::ranges::all_of(parts, [](std::string_view part) {
+           return !part.empty() && part[0] != '.' && std::ranges::all_of(part, [](char c) {
+             return absl::ascii_isalnum(c) || absl::StrContains("._-", c);
+           });
+         });
+}
+
+// Each path that should be on the file system, after the name of its field.
+std::vector<std::pair<std::string, std::string>> LocalPaths(const v1::JobSpec& spec) {
+  std::vector<std::pair<std::string, std::string>> paths;
+  if (!IsHubId(spec.model().source())) paths.emplace_back("model.source", spec.model().source());
+  for (const std::string& path : spec.data().train()) {
+    if (!IsHubPath(path)) paths.emplace_back("data.train", path);
+  }
+  for (const std::string& path : spec.data().eval()) {
+    if (!IsHubPath(path)) paths.emplace_back("data.eval", path);
+  }
+  if (!spec.data().template_().empty()) {
+    paths.emplace_back("data.template", spec.data().template_());
+  }
+  paths.emplace_back("output.dir", spec.output().dir());
+  return paths;
+}
+
+}  // namespace
+
+absl::Status CompleteSpec(v1::JobSpec& spec) {
+  if (spec.ByteSizeLong() > kMaxSpecBytes) {
+    return BadField("spec", "is larger than 128 KiB; name many files by a folder or a glob");
+  }
+  ABSL_RETURN_IF_ERROR(CheckKnown(spec, ""));
+  FillDefaults(spec);
+  if (spec.model().source().empty()) {
+    return BadField("model.source", "is required: a hub id or a folder");
+  }
+  if (spec.data().train().empty()) return BadField("data.train", "is required: a list of files");
+  if (spec.output().dir().empty()) return BadField("output.dir", "is required: a folder");
+  if (spec.name().size() > 200 || std::ranges::any_of(spec.name(), absl::ascii_iscntrl)) {
+    return BadField("name", "must be one line of at most 200 bytes");
+  }
+  for (const auto& [field, path] : LocalPaths(spec)) {
+    if (path.starts_with('/') && !absl::StrContains(path, '\0')) continue;
+    return BadField(field, absl::StrCat("has \"", path, "\", which is not an absolute path",
+                                        field == "model.source" ? " or a hub id" : ""));
+  }
+  std::string& dir = *spec.mutable_output()->mutable_dir();
+  while (dir.size() > 1 && dir.ends_with('/')) dir.pop_back();
+  for (const auto& [name, value] : spec.data().template_args().fields()) {
+    if (!IsJson(value)) return BadField("data.template_args." + name, "is not a JSON value");
+  }
+  if (!spec.data().eval().empty() && spec.data().eval_fraction() > 0) {
+    return BadField("data.eval_fraction", "cannot be combined with data.eval; choose one");
+  }
+  return CheckNumbers(spec);
+}
+
+absl::Status CheckPaths(const v1::JobSpec& spec, const std::vector<std::string>& folders) {
+  for (const auto& [field, path] : LocalPaths(spec)) {
+    if (IsUnder(path, folders)) continue;
+    return WithField(absl::PermissionDeniedError(absl::StrCat(
+                         field, " has \"", path, "\", which leads outside the team's folders")),
+                     field);
+  }
+  return absl::OkStatus();
+}
+
+std::string ShortName(const google::protobuf::EnumValueDescriptor& value) {
+  // Each enum's first value is its prefix and UNSPECIFIED.
+  const size_t prefix = value.type()->value(0)->name().rfind('_') + 1;
+  return absl::AsciiStrToLower(value.name().substr(prefix));
+}
+
+std::string Describe(const v1::PrepareProgress& progress) {
+  std::string text = progress.activity().empty() ? "preparing" : progress.activity();
+  if (progress.rows() > 0) absl::StrAppend(&text, ", ", Plural(progress.rows(), "row"));
+  if (progress.has_fraction())
+    absl::StrAppend(&text, ", ", std::lround(100 * progress.fraction()), "%");
+  return text;
+}
+
+v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
+  v1::JobPlan plan;
+  const v1::PreparedInputs& inputs = prepared.inputs();
+  const v1::DataSummary& data = inputs.train().summary();
+  plan.set_rows_read(data.rows_read());
+  plan.set_rows_kept(data.rows_kept());
+  plan.set_rows_dropped(data.rows_dropped());
+  plan.set_rows_held_out(data.rows_held_out());
+  plan.set_tokens(data.tokens());
+  plan.set_supervised_tokens(data.supervised_tokens());
+  *plan.mutable_notes() = data.notes();
+  *plan.mutable_lengths() = data.lengths();
+  if (inputs.has_eval()) *plan.mutable_eval() = inputs.eval().summary();
+  *plan.mutable_template_args() = inputs.template_args();
+  *plan.mutable_warnings() = inputs.warnings();
+
+  const v1::TrainingPlan& training = prepared.plan();
+  plan.set_fill(training.fill());
+  plan.set_steps(training.steps());
+  plan.set_packing_saving(training.packing_saving());
+  plan.set_parameters(training.parameters());
+  *plan.mutable_memory() = training.memory();
+  plan.set_min_memory_bytes(training.min_memory_bytes());
+  *plan.mutable_disk() = training.disk();
+  plan.set_bytes_sent_per_step(training.bytes_sent_per_step());
+  plan.set_resume_step(training.resume_step());
+  plan.mutable_warnings()->MergeFrom(training.warnings());
+  *plan.mutable_spec() = prepared.spec();
+  return plan;
+}
+
+v1::Failure ToFailure(const absl::Status& status) {
+  v1::Failure failure;
+  failure.set_message(ToValidUtf8(status.message()));
+  failure.set_field(FieldOf(status));
+  const bool job = absl::IsInvalidArgument(status) || absl::IsPermissionDenied(status);
+  failure.set_kind(job ? v1::FAILURE_KIND_JOB : v1::FAILURE_KIND_SYSTEM);
+  return failure;
+}
+
+absl::Status FromFailure(const v1::Failure& failure) {
+  return WithField(failure.kind() == v1::FAILURE_KIND_JOB
+                       ? absl::InvalidArgumentError(failure.message())
+                       : absl::InternalError(failure.message()),
+                   failure.field());
+}
+
+std::string ToJson(const Message& message, bool indent) {
+  google::protobuf::json::PrintOptions options;
+  options.add_whitespace = indent;
+  options.always_print_fields_with_no_presence = true;
+  options.preserve_proto_field_names = true;
+  options.unquote_int64_if_possible = true;
+  std::string json;
+  const absl::Status status = google::protobuf::json::MessageToJsonString(message, &json, options);
+  ABSL_CHECK_OK(status);
+  absl::StripTrailingAsciiWhitespace(&json);
+  return json;
+}
+
+}  // namespace temper

@@ -1,0 +1,62 @@
+#include "common/job_file.h"
+
+#include "absl/strings/match.h"
+#include "common/job.h"
+#include "common/yaml_message.h"
+
+namespace temper {
+namespace {
+
+Refusals NotYetSupported() {
+  const std::string fp8 = "is fp8, which this version of Temper does not support; use bf16 or auto";
+  return {{"lora", "is not supported by this version of Temper; remove it to train all weights"},
+          {"training.precision=fp8", fp8},
+          {"training.precision=precisionfp8", fp8}};
+}
+
+// Leaves alone what is not a path, for CompleteSpec to judge.
+void Resolve(const fs::path& base, std::string& path) {
+  if (path.empty() || absl::StrContains(path, "://")) return;
+  if (path.starts_with("~/")) path.replace(0, 1, GetEnv("HOME"));
+  // `base` has no links in it, so leading ".." can be folded into it. Later ones follow links.
+  fs::path full = base;
+  bool leading = true;
+  for (const fs::path& part : fs::path(path)) {
+    leading = leading && (part == "." || part == "..");
+    if (part != "." && !part.empty()) full = leading ? full.parent_path() : full / part;
+  }
+  path = full;
+}
+
+}  // namespace
+
+absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
+                                    const std::vector<std::string>& assignments) {
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  JobFile file;
+  v1::JobSpec& spec = file.spec;
+  ABSL_RETURN_IF_ERROR(ParseYaml(text, path.string(), spec, NotYetSupported()));
+  for (const std::string& assignment : assignments) {
+    ABSL_RETURN_IF_ERROR(At("--set " + assignment, SetField(assignment, spec, NotYetSupported())));
+  }
+
+  // A job that comes through a pipe has no folder of its own.
+  const fs::path base = fs::is_regular_file(path) ? fs::canonical(fs::absolute(path).parent_path())
+                                                  : fs::current_path();
+  std::string& source = *spec.mutable_model()->mutable_source();
+  std::error_code ignored;
+  if (source.starts_with('.') || source.starts_with('~') ||
+      fs::is_directory(base / source, ignored)) {
+    Resolve(base, source);
+  }
+  for (std::string& data : *spec.mutable_data()->mutable_train()) Resolve(base, data);
+  for (std::string& data : *spec.mutable_data()->mutable_eval()) Resolve(base, data);
+  Resolve(base, *spec.mutable_data()->mutable_template_());
+  std::string& output = *spec.mutable_output()->mutable_dir();
+  if (!output.starts_with('/') && !output.starts_with("~/")) file.relative_output = output;
+  Resolve(base, output);
+  ABSL_RETURN_IF_ERROR(At(path.string(), CompleteSpec(spec)));
+  return file;
+}
+
+}  // namespace temper

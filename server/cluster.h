@@ -1,0 +1,97 @@
+#ifndef TEMPER_SERVER_CLUSTER_H_
+#define TEMPER_SERVER_CLUSTER_H_
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/metrics.h"
+#include "server/access.h"
+#include "server/runs.h"
+
+namespace temper {
+
+// The controller without its network: jobs, workers, and the loop that joins them. No caller is
+// told of a change, and no worker is given an order, before the store has it. Thread-safe.
+class Cluster {
+ public:
+  // `home` takes the uploads of a controller without teams.
+  static absl::StatusOr<std::unique_ptr<Cluster>> Open(Store& store, Access& access,
+                                                       const RecoveryPolicy& policy, fs::path home);
+
+  // Calls Tick whenever there is work, until `stop` returns true.
+  void Run(const std::function<bool()>& stop);
+  // One round: checks deadlines, schedules, commits, and sends orders.
+  void Tick(double elapsed_seconds);
+  void Collect(Scrape& scrape);
+
+  // Users' calls, in cluster_jobs.cc. Another team's job is NotFound.
+
+  absl::StatusOr<v1::Team> GetTeam(const Caller& caller) const;
+  absl::StatusOr<v1::Job> CreateJob(const Caller& caller, const v1::CreateJobRequest& request);
+  absl::StatusOr<v1::Job> GetJob(const Caller& caller, const std::string& id);
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const Caller& caller,
+                                                const v1::ListJobsRequest& request);
+  // Waits a few seconds for the job's processes to go.
+  absl::StatusOr<v1::Job> CancelJob(const Caller& caller, const std::string& id);
+  absl::StatusOr<v1::Job> PauseJob(const Caller& caller, const std::string& id);
+  absl::StatusOr<v1::Job> ResumeJob(const Caller& caller, const std::string& id, int ranks);
+  absl::Status DeleteJob(const Caller& caller, const std::string& id, bool files);
+  // The folder that the job wrote, if the team may still use it.
+  absl::StatusOr<fs::path> OutputOf(const Caller& caller, const std::string& id);
+
+  // Where a job's journals stand.
+  struct Position {
+    v1::JobEvent status;
+    int64_t log_lines = 0;
+    bool has_processes = false;
+  };
+  absl::StatusOr<Position> GetPosition(const Caller& caller, const std::string& id);
+
+  // Blocks until a worker has answered, or `cancelled` returns true. Fills `query.examples`.
+  absl::StatusOr<v1::JobPlan> Ask(const Caller& caller, v1::JobSpec spec, Query& query,
+                                  const std::function<bool()>& cancelled);
+
+  // Workers' and operators' calls.
+
+  // The first report on a link connects the worker. `link` must live until Disconnect.
+  absl::Status Report(WorkerLink& link, v1::WorkerReport report);
+  void Disconnect(WorkerLink& link, const std::string& name);
+  v1::ListWorkersResponse ListWorkers();
+  absl::StatusOr<v1::Worker> SetDrained(const std::string& name, bool drained);
+
+ private:
+  Cluster(Store& store, Access& access, const RecoveryPolicy& policy, fs::path home);
+
+  // Checks what a caller asks for, and returns the record for it.
+  absl::StatusOr<v1::JobRecord> Admit(const Caller& caller, v1::JobSpec spec) const;
+  absl::Status CheckRoom(const v1::JobRecord& record, bool writes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<JobEntry*> Find(const Caller& caller, const std::string& id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Commits, has the loop schedule, and returns the job.
+  absl::StatusOr<v1::Job> Publish(const JobEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Commit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WindDown(WorkerEntry& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Store& store_;
+  Access& access_;
+  const fs::path home_;
+
+  absl::Mutex mutex_;
+  JobTable jobs_ ABSL_GUARDED_BY(mutex_);
+  Fleet fleet_ ABSL_GUARDED_BY(mutex_);
+  Runs runs_ ABSL_GUARDED_BY(mutex_);
+  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
+  bool needs_dispatch_ ABSL_GUARDED_BY(mutex_) = false;
+  double unchecked_seconds_ ABSL_GUARDED_BY(mutex_) = 0;
+  double dispatch_time_ ABSL_GUARDED_BY(mutex_) = 0;
+  Histogram queue_wait_ ABSL_GUARDED_BY(mutex_);
+  Histogram pass_seconds_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace temper
+
+#endif  // TEMPER_SERVER_CLUSTER_H_

@@ -1,0 +1,85 @@
+#include "server/files.h"
+
+#include "common/text.h"
+#include "common/transfer.h"
+#include "server/sha256.h"
+
+namespace temper {
+namespace {
+
+constexpr int kMaxUploadedFiles = 10'000;
+
+absl::Status SendTree(const fs::path& output, const fs::path& relative,
+                      const std::function<bool(const v1::FileChunk&)>& write) {
+  std::error_code error;
+  const fs::file_status status = fs::symlink_status(output / relative, error);
+  if (fs::is_regular_file(status)) {
+    v1::FileChunk chunk;
+    chunk.set_path(ToValidUtf8(relative.string()));
+    return SendFile(output / relative, [&](std::string_view bytes) {
+      chunk.set_data(bytes);
+      return write(chunk);
+    });
+  }
+  if (!fs::is_directory(status)) return absl::OkStatus();
+  for (fs::directory_iterator next(output / relative, error); !error && next != fs::end(next);
+       next.increment(error)) {
+    ABSL_RETURN_IF_ERROR(SendTree(output, relative / next->path().filename(), write));
+  }
+  return absl::ErrnoToStatus(error.value(), "cannot list " + (output / relative).string());
+}
+
+}  // namespace
+
+absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
+                                       const std::function<bool(v1::UploadFilesRequest*)>& read,
+                                       const std::function<bool()>& cancelled) {
+  const fs::path uploads = fs::path(team.home()) / "uploads";
+  if (!team.folders().empty() &&
+      !IsUnder(uploads, {team.folders().begin(), team.folders().end()})) {
+    return absl::PermissionDeniedError(
+        absl::StrCat(uploads.string(), " leads outside the team's folders, or those are missing"));
+  }
+  FolderReceiver receiver(uploads);
+  Sha256 hash;
+  std::string path;
+  int64_t bytes = 0;
+  int files = 0;
+  for (v1::UploadFilesRequest request; read(&request);) {
+    const v1::FileChunk& chunk = request.chunk();
+    if (chunk.path() != path) {
+      // The count of bytes so far marks where the file before ended.
+      path = chunk.path();
+      hash.Add(absl::StrCat(bytes, " ", path.size(), " ", path));
+      ++files;
+    }
+    bytes += std::ssize(chunk.data());
+    if (bytes > team.max_upload_bytes() || files > kMaxUploadedFiles) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("an upload may have at most ", FormatBytes(team.max_upload_bytes()), " in ",
+                       Plural(kMaxUploadedFiles, "file"), "; copy larger data into ", team.home()));
+    }
+    hash.Add(chunk.data());
+    ABSL_RETURN_IF_ERROR(receiver.Add(chunk.path(), chunk.data()));
+  }
+  if (cancelled()) return absl::CancelledError("the upload was cut short");
+  if (files == 0) return BadField("chunk", "is missing: the upload has no file");
+  fs::path target = uploads / hash.Hex().substr(0, 32);
+  const absl::Status published = receiver.Publish(target);
+  if (!published.ok() && !absl::IsAlreadyExists(published)) return published;
+  return target;
+}
+
+absl::Status SendResults(const fs::path& output,
+                         const std::function<bool(const v1::FileChunk&)>& write) {
+  if (std::error_code ignored; !fs::is_directory(output, ignored)) {
+    return absl::FailedPreconditionError(absl::StrCat("the controller cannot see ", output.string(),
+                                                      "; it was removed, or is not shared"));
+  }
+  for (const char* name : {"metrics.jsonl", "model"}) {
+    ABSL_RETURN_IF_ERROR(SendTree(output, name, write));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace temper

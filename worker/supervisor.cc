@@ -1,0 +1,204 @@
+#include "worker/supervisor.h"
+
+#include <sched.h>
+
+#include "absl/log/absl_log.h"
+#include "absl/time/clock.h"
+#include "common/job.h"
+#include "common/rpc.h"
+#include "common/text.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kEventBytesPerReport = 1 << 20;
+
+std::string IdOf(const Gpu& gpu) { return absl::StrCat("gpu", gpu.index); }
+
+int Cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+void CollectGpu(const Gpu& gpu, const std::string& job_id, Scrape& scrape) {
+  const Labels labels = {{"gpu", absl::StrCat(gpu.index)}, {"job_id", job_id}};
+  auto gauge = [&](const char* name, const char* help, std::optional<double> value) {
+    if (value) scrape.Gauge(name, help, labels, *value);
+  };
+  gauge("temper_gpu_sm_active_ratio", "The share of SMs that had work.", gpu.sm_active);
+  gauge("temper_gpu_sm_occupancy_ratio", "Resident warps over their maximum.", gpu.sm_occupancy);
+  gauge("temper_gpu_tensor_active_ratio", "The share of time that tensor cores worked.",
+        gpu.tensor_active);
+  gauge("temper_gpu_dram_active_ratio", "Memory traffic over its peak.", gpu.dram_active);
+  gauge("temper_gpu_counters_available", "1 if the GPM counters can be read.",
+        gpu.sm_active ? 1 : 0);
+  gauge("temper_gpu_busy_ratio", "The share of time that any kernel ran, as in nvidia-smi.",
+        gpu.busy);
+  gauge("temper_gpu_memory_used_bytes", "Memory that processes hold.", gpu.memory_used_bytes);
+  gauge("temper_gpu_power_watts", "Power drawn.", gpu.power_watts);
+  gauge("temper_gpu_temperature_celsius", "The die's temperature.", gpu.temperature_celsius);
+  gauge("temper_gpu_healthy", "0 if a fault keeps the GPU from being offered.",
+        gpu.fault.empty() ? 1 : 0);
+  if (gpu.uncorrected_errors) {
+    scrape.Counter("temper_gpu_uncorrected_errors_total", "Memory errors since the last reset.",
+                   labels, *gpu.uncorrected_errors);
+  }
+  for (const auto& [reason, throttled] :
+       {std::pair("power", gpu.power_throttled), std::pair("heat", gpu.heat_throttled)}) {
+    Labels with_reason = labels;
+    with_reason["reason"] = reason;
+    if (!throttled) continue;
+    scrape.Gauge("temper_gpu_throttled", "1 while the clocks are held down.", with_reason,
+                 *throttled ? 1 : 0);
+  }
+}
+
+}  // namespace
+
+Supervisor::Supervisor(WorkerOptions options)
+    : options_(std::move(options)), instance_(RandomHex(8)) {}
+
+Supervisor::~Supervisor() {
+  for (const Entry& entry : entries_) entry.task->Kill();
+}
+
+void Supervisor::Announce() {
+  const absl::MutexLock lock(news_mutex_);
+  news_ = true;
+}
+
+void Supervisor::AwaitNews(absl::Duration timeout) {
+  const absl::MutexLock lock(news_mutex_);
+  news_mutex_.AwaitWithTimeout(absl::Condition(&news_), timeout);
+  news_ = false;
+}
+
+void Supervisor::Start(const v1::TaskOrder& order) {
+  std::vector<std::string> secrets = {order.task().confinement().hub_token(), GetEnv("HF_TOKEN"),
+                                      GetEnv("HUGGING_FACE_HUB_TOKEN")};
+  std::erase(secrets, "");
+  auto task = std::make_shared<Task>(order.id(), order.task(), secrets, [this] { Announce(); });
+  task->Order(order);
+  if (leaving_) order.task().has_train() ? task->Pause() : task->Kill();
+
+  const int slots = options_.cpu_ranks + static_cast<int>(gpus_.size());
+  Placement placement{.stages = options_.stages,
+                      .address = options_.address,
+                      .threads = std::max(1, Cores() / std::max(1, slots))};
+  // A task that was only just killed may still have the devices.
+  std::vector<std::shared_ptr<Task>> before;
+  for (const std::string& device : task->devices()) {
+    const auto gpu = std::ranges::find(gpus_, device, IdOf);
+    if (gpu != gpus_.end()) placement.gpus.push_back(gpu->uuid);
+    for (const Entry& other : entries_) {
+      if (std::ranges::count(other.task->devices(), device) > 0) before.push_back(other.task);
+    }
+  }
+  auto run = [task, id = order.id(), placement, before]() mutable {
+    while (!std::ranges::all_of(before, &Task::ended)) absl::SleepFor(absl::Milliseconds(20));
+    before.clear();
+    ABSL_LOG(INFO) << (task->spec().has_train() ? "training " : "preparing ") << id;
+    DoWork(*task, std::move(placement));
+    ABSL_LOG(INFO) << id << " has ended";
+    task->End();
+  };
+  entries_.push_back({.id = order.id(), .task = task, .thread = std::jthread(std::move(run))});
+}
+
+void Supervisor::Apply(const v1::Orders& orders) {
+  const absl::MutexLock lock(mutex_);
+  for (Entry& entry : entries_) {
+    const auto order = std::ranges::find(orders.tasks(), entry.id, &v1::TaskOrder::id);
+    if (order != orders.tasks().end()) {
+      entry.task->Order(*order);
+    } else if (!std::exchange(entry.forgotten, true)) {
+      entry.task->Kill();
+      Announce();
+    }
+  }
+  for (const v1::TaskOrder& order : orders.tasks()) {
+    if (!order.has_task() || std::ranges::count(entries_, order.id(), &Entry::id) > 0) continue;
+    Start(order);
+    Announce();
+  }
+}
+
+void Supervisor::SetGpus(std::vector<Gpu> gpus) {
+  const absl::MutexLock lock(mutex_);
+  gpus_ = std::move(gpus);
+}
+
+void Supervisor::Leave() {
+  const absl::MutexLock lock(mutex_);
+  leaving_ = true;
+  for (const Entry& entry : entries_) {
+    entry.task->spec().has_train() ? entry.task->Pause() : entry.task->Kill();
+  }
+  Announce();
+}
+
+std::string Supervisor::HolderOf(const std::string& device) const {
+  for (const Entry& entry : entries_) {
+    if (!entry.task->ended() && std::ranges::count(entry.task->devices(), device) > 0) {
+      return entry.task->spec().job_id();
+    }
+  }
+  return "";
+}
+
+v1::WorkerReport Supervisor::Report() {
+  const absl::MutexLock lock(mutex_);
+  entries_.remove_if([](const Entry& entry) { return entry.forgotten && entry.task->ended(); });
+  v1::WorkerReport report;
+  report.set_protocol(kWorkerProtocol);
+  report.set_name(options_.name);
+  report.set_instance(instance_);
+  report.set_address(options_.address);
+  report.set_prepare_slots(options_.prepare_slots);
+  report.set_leaving(leaving_);
+  int64_t budget = kEventBytesPerReport;
+  for (const Entry& entry : entries_) {
+    if (!entry.forgotten) *report.add_tasks() = entry.task->Report(budget);
+  }
+
+  auto add_device = [&](const std::string& id, v1::Device kind) {
+    v1::WorkerDevice* device = report.add_devices();
+    device->set_id(id);
+    device->set_kind(kind);
+    device->set_job_id(HolderOf(id));
+    return device;
+  };
+  for (const Gpu& gpu : gpus_) {
+    v1::WorkerDevice& device = *add_device(IdOf(gpu), v1::DEVICE_CUDA);
+    device.set_name(gpu.name);
+    device.set_memory_bytes(gpu.memory_bytes);
+    device.set_problem(gpu.fault);
+    if (gpu.fault.empty() && gpu.in_use && device.job_id().empty() && !options_.share_gpus) {
+      device.set_problem(kHeldByAnother);
+    }
+  }
+  for (int slot = 0; slot < options_.cpu_ranks; ++slot) {
+    add_device(absl::StrCat("cpu", slot), v1::DEVICE_CPU)->set_name("CPU");
+  }
+  return report;
+}
+
+void Supervisor::Resend() {
+  const absl::MutexLock lock(mutex_);
+  for (const Entry& entry : entries_) entry.task->Resend();
+}
+
+bool Supervisor::HasProcesses() const {
+  const absl::MutexLock lock(mutex_);
+  return std::ranges::any_of(entries_, [](const Entry& entry) { return !entry.task->ended(); });
+}
+
+void Supervisor::Collect(Scrape& scrape) const {
+  const absl::MutexLock lock(mutex_);
+  for (const Entry& entry : entries_) {
+    if (!entry.forgotten && !entry.task->ended()) entry.task->Collect(scrape);
+  }
+  for (const Gpu& gpu : gpus_) CollectGpu(gpu, HolderOf(IdOf(gpu)), scrape);
+}
+
+}  // namespace temper

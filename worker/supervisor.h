@@ -1,0 +1,76 @@
+#ifndef TEMPER_WORKER_SUPERVISOR_H_
+#define TEMPER_WORKER_SUPERVISOR_H_
+
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "worker/gpus.h"
+#include "worker/work.h"
+
+namespace temper {
+
+struct WorkerOptions {
+  std::string name;
+  std::string address;
+  int cpu_ranks = 0;
+  int prepare_slots = 2;
+  // Offer a GPU even while another process uses it.
+  bool share_gpus = false;
+  StageOptions stages;
+};
+
+// The worker without its network: makes this host's tasks match the controller's orders, and says
+// how they and the devices are. Tasks go on while no controller listens. Thread-safe.
+class Supervisor {
+ public:
+  explicit Supervisor(WorkerOptions options);
+  // Kills what still runs.
+  ~Supervisor();
+
+  void Apply(const v1::Orders& orders);
+  void SetGpus(std::vector<Gpu> gpus);
+  // Has ranks save and stop, and ends the other tasks.
+  void Leave();
+
+  // Waits until there is news, or `timeout` has passed.
+  void AwaitNews(absl::Duration timeout);
+  v1::WorkerReport Report();
+  // Call when a connection begins.
+  void Resend();
+
+  bool HasProcesses() const;
+  void Collect(Scrape& scrape) const;
+
+ private:
+  struct Entry {
+    std::string id;
+    std::shared_ptr<Task> task;
+    std::jthread thread;
+    // The orders no longer name it. It keeps its devices until its processes have gone.
+    bool forgotten = false;
+  };
+
+  void Start(const v1::TaskOrder& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The job whose processes have the device, or "".
+  std::string HolderOf(const std::string& device) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  void Announce();
+
+  const WorkerOptions options_;
+  const std::string instance_;
+
+  absl::Mutex news_mutex_;  // Taken last, also by tasks that hold their own.
+  bool news_ ABSL_GUARDED_BY(news_mutex_) = false;
+
+  mutable absl::Mutex mutex_;
+  std::vector<Gpu> gpus_ ABSL_GUARDED_BY(mutex_);
+  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+  std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace temper
+
+#endif  // TEMPER_WORKER_SUPERVISOR_H_

@@ -1,0 +1,187 @@
+#include "worker/task.h"
+
+#include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
+#include "common/text.h"
+
+namespace temper {
+namespace {
+
+// While the controller is away, log lines are dropped once this many events wait.
+constexpr size_t kMaxWaitingEvents = 20'000;
+
+}  // namespace
+
+Task::Task(const std::string& id, v1::Task spec, std::vector<std::string> secrets,
+           std::function<void()> changed)
+    : spec_(std::move(spec)), secrets_(std::move(secrets)), changed_(std::move(changed)) {
+  report_.set_id(id);
+}
+
+std::vector<std::string> Task::devices() const {
+  if (!spec_.has_train()) return {};
+  const auto& devices = spec_.train().hosts(spec_.train().host()).devices();
+  return {devices.begin(), devices.end()};
+}
+
+void Task::Order(const v1::TaskOrder& order) {
+  if (order.kill()) Kill();
+  if (order.pause()) Pause();
+  const absl::MutexLock lock(mutex_);
+  if (!order.rendezvous().empty()) rendezvous_ = order.rendezvous();
+  while (!events_.empty() && events_.front().sequence() <= order.stored_sequence()) {
+    events_.pop_front();
+  }
+}
+
+v1::TaskReport Task::Report(int64_t& budget) {
+  const absl::MutexLock lock(mutex_);
+  v1::TaskReport report = report_;
+  auto next = std::ranges::upper_bound(events_, sent_sequence_, {}, &v1::TaskEvent::sequence);
+  for (; next != events_.end() && budget > 0; ++next) {
+    *report.add_events() = *next;
+    budget -= static_cast<int64_t>(next->ByteSizeLong());
+    sent_sequence_ = next->sequence();
+  }
+  if (next != events_.end()) {
+    report.set_ended(false);
+    changed_();
+  }
+  for (const auto& [number, rank] : ranks_) {
+    v1::TaskReport::Rank& entry = *report.add_ranks();
+    entry.set_rank(number);
+    *entry.mutable_status() = rank.status;
+    entry.set_silent_seconds(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - rank.heard).count());
+  }
+  return report;
+}
+
+void Task::Resend() {
+  const absl::MutexLock lock(mutex_);
+  sent_sequence_ = 0;
+}
+
+std::string Task::rendezvous() const {
+  const absl::MutexLock lock(mutex_);
+  return report_.rendezvous().empty() ? rendezvous_ : report_.rendezvous();
+}
+
+void Task::Update(const std::function<void(v1::TaskReport&)>& change, bool urgent) {
+  const absl::MutexLock lock(mutex_);
+  change(report_);
+  if (urgent) changed_();
+}
+
+void Task::Emit(v1::TaskEvent event) {
+  const absl::MutexLock lock(mutex_);
+  if (event.has_log()) {
+    if (events_.size() >= kMaxWaitingEvents) {
+      ++dropped_lines_;
+      return;
+    }
+    if (const int64_t dropped = std::exchange(dropped_lines_, 0); dropped > 0) {
+      event.mutable_log()->mutable_text()->insert(0, "[" + Plural(dropped, "line") + " lost] ");
+    }
+  }
+  if (event.has_step()) {
+    last_step_ = event.step();
+    tokens_ += event.step().tokens();
+    supervised_tokens_ += event.step().supervised_tokens();
+    if (event.step().has_eval_loss()) eval_loss_ = event.step().eval_loss();
+  }
+  event.set_sequence(++last_sequence_);
+  events_.push_back(std::move(event));
+  changed_();
+}
+
+std::string Task::Clean(const std::string& text) const {
+  std::string clean = text;
+  for (const std::string& secret : secrets_) absl::StrReplaceAll({{secret, "[hidden]"}}, &clean);
+  return ToValidUtf8(std::string_view(clean).substr(0, 8192));
+}
+
+void Task::Log(int rank, const std::string& text) {
+  v1::TaskEvent event;
+  v1::LogLine& line = *event.mutable_log();
+  const int64_t milliseconds = absl::ToUnixMillis(absl::Now());
+  line.mutable_time()->set_seconds(milliseconds / 1000);
+  line.mutable_time()->set_nanos(static_cast<int>(milliseconds % 1000) * 1'000'000);
+  line.set_attempt(spec_.train().attempt());
+  line.set_rank(rank);
+  line.set_text(Clean(text));
+  Emit(std::move(event));
+}
+
+void Task::Warn(const std::string& text) {
+  v1::TaskEvent event;
+  event.set_warning(Clean(text));
+  Emit(std::move(event));
+}
+
+void Task::Fail(v1::Failure failure, std::optional<int> rank) {
+  failure.set_message(Clean(failure.message()));
+  Log(rank.value_or(0), "failed: " + failure.message());
+  Update([&](v1::TaskReport& report) {
+    const bool says_more =
+        report.failure().kind() == v1::FAILURE_KIND_PEER && failure.kind() != v1::FAILURE_KIND_PEER;
+    if (report.has_failure() && !says_more) return;
+    *report.mutable_failure() = failure;
+    rank ? report.set_failed_rank(*rank) : report.clear_failed_rank();
+  });
+}
+
+void Task::Heard(int rank, const v1::RankStatus* status) {
+  const absl::MutexLock lock(mutex_);
+  Rank& known = ranks_[rank];
+  known.heard = std::chrono::steady_clock::now();
+  if (status == nullptr) return;
+  if (status->phase() != known.status.phase()) changed_();
+  known.status = *status;
+}
+
+void Task::RankEnded(int rank) {
+  const absl::MutexLock lock(mutex_);
+  ranks_.erase(rank);
+}
+
+void Task::End() {
+  const absl::MutexLock lock(mutex_);
+  ranks_.clear();
+  report_.set_ended(true);
+  ended_ = true;
+  changed_();
+}
+
+void Task::Collect(Scrape& scrape) const {
+  const absl::MutexLock lock(mutex_);
+  const Labels job = {{"job_id", spec_.job_id()}};
+  for (const auto& [number, rank] : ranks_) {
+    for (const auto& [pool, bytes] : rank.status.memory_bytes()) {
+      scrape.Gauge("temper_rank_memory_bytes", "A rank's memory, by pool.",
+                   {{"job_id", spec_.job_id()}, {"rank", absl::StrCat(number)}, {"pool", pool}},
+                   bytes);
+    }
+  }
+  if (!last_step_) return;
+  const v1::StepMetrics& step = *last_step_;
+  scrape.Counter("temper_job_tokens_total", "Real tokens in this attempt.", job, tokens_);
+  scrape.Counter("temper_job_supervised_tokens_total", "Tokens with a loss in this attempt.", job,
+                 supervised_tokens_);
+  scrape.Gauge("temper_job_tokens_per_second", "Real tokens a second in the last step.", job,
+               step.tokens_per_second());
+  scrape.Gauge("temper_job_fill_ratio", "Real tokens over slots in the last step.", job,
+               step.fill());
+  scrape.Gauge("temper_job_loss", "The last step's loss.", job, step.loss());
+  scrape.Gauge("temper_job_step", "The last step's number.", job, step.step());
+  scrape.Gauge("temper_job_steps", "The job's steps in all.", job, report_.started().steps());
+  if (step.has_mfu()) {
+    scrape.Gauge("temper_job_mfu_ratio", "The model's FLOP/s over the GPUs' peak.", job,
+                 step.mfu());
+  }
+  if (eval_loss_) {
+    scrape.Gauge("temper_job_eval_loss", "The last evaluation's loss.", job, *eval_loss_);
+  }
+}
+
+}  // namespace temper

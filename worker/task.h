@@ -1,0 +1,91 @@
+#ifndef TEMPER_WORKER_TASK_H_
+#define TEMPER_WORKER_TASK_H_
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "common/metrics.h"
+#include "temper/v1/task.pb.h"
+
+namespace temper {
+
+// What a task's thread and the rest of the worker share: the controller's wishes one way, and what
+// there is to report the other. Thread-safe.
+class Task {
+ public:
+  // `changed` asks for a report. `secrets` are hidden in all text that leaves the task.
+  Task(const std::string& id, v1::Task spec, std::vector<std::string> secrets,
+       std::function<void()> changed);
+
+  const v1::Task& spec() const { return spec_; }
+  // This host's devices. Empty unless the task trains.
+  std::vector<std::string> devices() const;
+
+  // For the supervisor.
+
+  void Order(const v1::TaskOrder& order);
+  void Kill() { killed_ = true; }
+  void Pause() { paused_ = true; }
+  // Takes the bytes of the events that it includes from `budget`.
+  v1::TaskReport Report(int64_t& budget);
+  // After a lost connection: events that were sent but not stored go again.
+  void Resend();
+  bool ended() const { return ended_; }
+  void Collect(Scrape& scrape) const;
+
+  // For the task's thread.
+
+  bool killed() const { return killed_; }
+  bool paused() const { return paused_; }
+  // Empty until rank 0's is known.
+  std::string rendezvous() const;
+  // Changes the report, and has it sent soon if `urgent`.
+  void Update(const std::function<void(v1::TaskReport&)>& change, bool urgent = true);
+  void Emit(v1::TaskEvent event);
+  void Log(int rank, const std::string& text);
+  void Warn(const std::string& text);
+  // The first stands, unless it only blames a peer.
+  void Fail(v1::Failure failure, std::optional<int> rank = std::nullopt);
+  // Notes that the rank is alive and, if `status` is given, what it does.
+  void Heard(int rank, const v1::RankStatus* status);
+  void RankEnded(int rank);
+  void End();
+  std::string Clean(const std::string& text) const;
+
+ private:
+  struct Rank {
+    v1::RankStatus status;
+    std::chrono::steady_clock::time_point heard;
+  };
+
+  const v1::Task spec_;
+  const std::vector<std::string> secrets_;
+  const std::function<void()> changed_;
+  std::atomic<bool> killed_ = false;
+  std::atomic<bool> paused_ = false;
+  std::atomic<bool> ended_ = false;
+
+  mutable absl::Mutex mutex_;
+  v1::TaskReport report_ ABSL_GUARDED_BY(mutex_);
+  std::string rendezvous_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, Rank> ranks_ ABSL_GUARDED_BY(mutex_);
+  // Those that the controller has not stored.
+  std::deque<v1::TaskEvent> events_ ABSL_GUARDED_BY(mutex_);
+  int64_t last_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t sent_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t dropped_lines_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<v1::StepMetrics> last_step_ ABSL_GUARDED_BY(mutex_);
+  std::optional<double> eval_loss_ ABSL_GUARDED_BY(mutex_);
+  int64_t tokens_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t supervised_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace temper
+
+#endif  // TEMPER_WORKER_TASK_H_

@@ -1,0 +1,29 @@
+// What a task's thread does.
+#ifndef TEMPER_WORKER_WORK_H_
+#define TEMPER_WORKER_WORK_H_
+
+#include <string>
+#include <vector>
+
+#include "common/stages.h"
+#include "worker/task.h"
+
+namespace temper {
+
+// How this host runs one task.
+struct Placement {
+  StageOptions stages;
+  // Where other workers' ranks reach this one's.
+  std::string address;
+  // The task's GPUs in rank order, as CUDA_VISIBLE_DEVICES names them.
+  std::vector<std::string> gpus;
+  // Each rank's share of the cores.
+  int threads = 1;
+};
+
+// Returns when every process of the task has gone. Failures go into the task's report.
+void DoWork(Task& task, Placement placement);
+
+}  // namespace temper
+
+#endif  // TEMPER_WORKER_WORK_H_
