@@ -1,7 +1,12 @@
 import ctypes
 import functools
+import os
 
 import pytest
+
+# Tiny models gain nothing from threads, and OpenMP's spinning starves the tests' other processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @functools.cache

@@ -15,6 +15,15 @@
 namespace temper {
 namespace {
 
+int64_t HostMemoryShare(int sharers) {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // A container's limit; the file says "max" if there is none.
+  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
+    bytes = std::min(bytes, limit);
+  }
+  return bytes / sharers;
+}
+
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int sharers) : sharers_(sharers) {
@@ -51,6 +60,7 @@ class CpuDevice final : public Device {
   void Stall(Stream /*stream*/, int microseconds) override { usleep(microseconds); }
   void Synchronize() override {}
 
+  OpsMemory MemoryOfOps(const OpsShape& /*shape*/, bool /*deterministic*/) const override { return {}; }
   std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool /*deterministic*/,
                                Tensor /*scratch*/) override {
     return MakePortableOps(shape);
@@ -64,14 +74,5 @@ class CpuDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> MakeCpuDevice(int sharers) { return std::make_unique<CpuDevice>(sharers); }
-
-int64_t HostMemoryShare(int sharers) {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  // A container's limit; the file says "max" if there is none.
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    bytes = std::min(bytes, limit);
-  }
-  return bytes / sharers;
-}
 
 }  // namespace temper

@@ -125,6 +125,10 @@ void CudaDevice::Synchronize() {
   CheckCudaCall(cudaDeviceSynchronize(), "running the queued work");
 }
 
+OpsMemory CudaDevice::MemoryOfOps(const OpsShape& shape, bool deterministic) const {
+  return CudaOpsMemory(shape, deterministic, BestCudaKernels());
+}
+
 std::unique_ptr<Ops> CudaDevice::MakeOps(const OpsShape& shape, bool deterministic,
                                          Tensor scratch) {
   return MakeCudaOps(shape, deterministic, scratch, streams_[0]);

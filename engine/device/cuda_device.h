@@ -37,6 +37,7 @@ class CudaDevice final : public Device {
   void Stall(Stream stream, int microseconds) override;
   void Synchronize() override;
 
+  OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const override;
   std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool deterministic, Tensor scratch) override;
 
  private:

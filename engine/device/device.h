@@ -40,6 +40,7 @@ class Device {
   virtual void Stall(Stream stream, int microseconds) = 0;
   virtual void Synchronize() = 0;
 
+  virtual OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const = 0;
   // Operations on the compute stream.
   virtual std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool deterministic,
                                        Tensor scratch) = 0;
@@ -47,9 +48,6 @@ class Device {
 
 // `sharers` ranks divide this host's cores and memory.
 std::unique_ptr<Device> MakeCpuDevice(int sharers);
-
-// What MakeCpuDevice(sharers)->MemoryLimit() returns.
-int64_t HostMemoryShare(int sharers);
 
 }  // namespace temper
 

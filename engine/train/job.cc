@@ -77,7 +77,7 @@ JobInputs::JobInputs(Job given)
   if (eval) RequirePackable(*eval, config.shape.max_tokens, "data.eval");
 }
 
-MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host) const {
+MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host, const Device* device) const {
   MemoryRequest request{.config = config,
                         .dtype = job.dtype,
                         .gpu = job.gpu,
@@ -90,8 +90,8 @@ MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host) const
     request.limit = job.memory_limit;
   }
   if (job.gpu) {
-    request.ops_memory = [deterministic = job.engine.deterministic](const OpsShape& shape) {
-      return CudaOpsMemory(shape, deterministic);
+    request.ops_memory = [device, deterministic = job.engine.deterministic](const OpsShape& shape) {
+      return device != nullptr ? device->MemoryOfOps(shape, deterministic) : CudaOpsMemory(shape, deterministic);
     };
   }
   return request;

@@ -53,8 +53,9 @@ class JobInputs {
   // A step size of 0 becomes the one that the output folder records, or one a rank.
   explicit JobInputs(Job given);
 
-  // For a device of this size (0: any), with this many ranks on each host.
-  MemoryRequest Request(int64_t device_bytes, int ranks_per_host) const;
+  // For a device of this size (0: any), with this many ranks on each host. Without the device
+  // itself, the request allows for the kernels that need the most memory.
+  MemoryRequest Request(int64_t device_bytes, int ranks_per_host, const Device* device = nullptr) const;
 
   const SourceModel source;
   const Job job;

@@ -17,7 +17,7 @@ Rehearsal Rehearse(const JobInputs& inputs, int timed_steps, Supervisor& supervi
   supervisor.Entered(Phase::kLoading);
   const std::unique_ptr<Device> device = OpenDevice(job, 0, 1);
   Rehearsal result{.device_name = device->Name(),
-                   .memory = PlanMemory(inputs.Request(device->MemoryLimit(), 0)),
+                   .memory = PlanMemory(inputs.Request(device->MemoryLimit(), 0, device.get())),
                    .timed_steps = timed_steps};
   const auto communicator = job.ranks > 1 ? MakeRehearsalCommunicator(*device) : nullptr;
   Engine engine(inputs.config, inputs.source.layout(), result.memory,

@@ -99,7 +99,7 @@ void Trainer::Join() {
   for (const std::string& other : FromAll(std::to_string(limit))) {
     limit = std::min<int64_t>(limit, std::stoll(other));
   }
-  plan_ = PlanMemory(inputs_.Request(limit, RanksPerHost(hosts)));
+  plan_ = PlanMemory(inputs_.Request(limit, RanksPerHost(hosts), device_.get()));
 }
 
 void Trainer::Claim() {

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.models import load_model, make_examples, make_model
+from tests.support.packing import steps_of
 from tests.support.ranks import Job, gradients_job
 from tests.support.reference import assert_close, count_targets, mean_loss, train_reference
 
@@ -68,6 +69,15 @@ def test_schedules(schedule, hybrid, tmp_path):
     ).train()
     expected = train_reference(hybrid, [examples] * 7, job.spec["optimizer"])
     assert job.metrics("learning_rate") == pytest.approx(expected.learning_rates, rel=1e-9)
+
+
+def test_steps_follow_the_order_that_checkpoints_rely_on(hybrid, tmp_path):
+    examples = make_examples([30, 30, 50, 50, 50, 80, 110, 7, 7, 7, 160, 99, 61])
+    training = {"epochs": 2, "micro_batches_per_step": 2, "seed": 5}
+    job = Job(tmp_path, hybrid, examples, training=training).train()
+    steps = steps_of(examples, job.spec["training"])
+    expected = train_reference(hybrid, steps, job.spec["optimizer"])
+    assert job.metrics("loss") == pytest.approx(expected.losses, rel=1e-4)
 
 
 def test_ragged_pack_equals_separate_runs(hybrid, tmp_path):

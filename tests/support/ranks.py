@@ -157,9 +157,11 @@ class Job:
 
     def start(self, hosts="a", diagnostics=None, **options):
         """`hosts` has a letter for each rank: "aabb" is two hosts of two."""
+        if not isinstance(diagnostics, list):
+            diagnostics = [diagnostics or {}] * len(hosts)
         train = {"hosts": list(hosts), "attempt": next(self.attempts), "listen_host": "127.0.0.1"}
         tasks = [
-            self.task(train=train | {"rank": rank}, diagnostics=diagnostics or {})
+            self.task(train=train | {"rank": rank}, diagnostics=diagnostics[rank])
             for rank in range(len(hosts))
         ]
         return Run(tasks, **options)
@@ -196,9 +198,9 @@ class Job:
         return {name: torch.cat([at[first] for first in sorted(at)]) for name, at in pieces.items()}
 
 
-def gradients_job(folder, model, examples, **sections):
+def gradients_job(folder, model, examples, eval_examples=None, **sections):
     """One step after which the first moments are the gradients."""
-    job = Job(folder, model, examples, **sections)
+    job = Job(folder, model, examples, eval_examples, **sections)
     return job.change(
         training={"micro_batches_per_step": len(examples)},
         optimizer={"beta1": 0.0, "max_grad_norm": 0},

@@ -1,0 +1,66 @@
+"""The benchmark's jobs: seeded random weights, and random tokens in chats of ultrachat's lengths."""
+
+import json
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+MODELS = Path(__file__).resolve().parent / "models"
+TOKENS_PER_MICRO_BATCH = 8192
+MICRO_BATCHES_PER_STEP = 8
+MEAN_LENGTH = 1259
+# With this spread, packing in order needs 36% fewer batches than padding, as on the real set.
+LOG_LENGTH_SIGMA = 0.45
+# What transformers' initialisation gives. Wrong weights, such as zeros, would run faster.
+FIRST_LOSSES = {"qwen3.5-27b": 13.44, "qwen3.5-2b": 12.83, "qwen3-1.7b": 12.34}
+WARM_UP_STEPS = 2
+
+
+def make_examples(vocab_size: int, count: int = 1024) -> list[list[int]]:
+    lengths, tokens = random.Random(0), random.Random(1)
+    mu = math.log(MEAN_LENGTH) - LOG_LENGTH_SIGMA**2 / 2
+    sizes = (int(lengths.lognormvariate(mu, LOG_LENGTH_SIGMA)) for _ in range(count))
+    return [tokens.choices(range(vocab_size), k=min(n, TOKENS_PER_MICRO_BATCH)) for n in sizes]
+
+
+def write_job(model: str, ranks: int, folder: Path) -> Path:
+    """One GPU takes eight micro-batches a step, and each of several ranks takes one."""
+    config = json.loads((MODELS / model / "config.json").read_text())
+    data = folder / "examples.jsonl"
+    examples = make_examples(config["vocab_size"])
+    data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
+    job = {
+        "name": model,
+        "model": {"source": str(MODELS / model), "random_init": True},
+        "data": {"train": [str(data)]},
+        "training": {
+            "tokens_per_micro_batch": TOKENS_PER_MICRO_BATCH,
+            "micro_batches_per_step": MICRO_BATCHES_PER_STEP if ranks == 1 else ranks,
+        },
+        "resources": {"ranks": ranks, "device": "cuda"},
+        "output": {"dir": str(folder / "out")},
+    }
+    path = folder / "job.json"
+    path.write_text(json.dumps(job))
+    return path
+
+
+def summarise(model: str, steps: list[dict[str, Any]]) -> dict[str, float]:
+    """The speed of the steps after the warm-up. Exits if the figure would not count."""
+    timed = steps[WARM_UP_STEPS:]
+    if len(timed) < 10 or [s["step"] for s in steps] != list(range(1, len(steps) + 1)):
+        raise SystemExit("a figure needs ten consecutive steps after the warm-up")
+    if not all(0 < step[name] < math.inf for step in steps for name in ("loss", "grad_norm")):
+        raise SystemExit("a loss or a gradient norm is zero or not finite")
+    if abs(steps[0]["loss"] - FIRST_LOSSES[model]) > 0.1:
+        raise SystemExit(f"the first loss is {steps[0]['loss']}, not {FIRST_LOSSES[model]}")
+    seconds = sum(step["seconds"] for step in timed)
+    return {
+        "tokens_per_second": round(sum(int(step["tokens"]) for step in timed) / seconds),
+        "mfu": round(sum((step.get("mfu") or 0) * step["seconds"] for step in timed) / seconds, 3),
+        "fill": round(sum(step["fill"] for step in timed) / len(timed), 4),
+        "timed_steps": len(timed),
+        "first_loss": round(steps[0]["loss"], 3),
+        "first_step_seconds": round(steps[0]["seconds"], 1),
+    }
