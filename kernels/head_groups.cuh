@@ -40,7 +40,8 @@ class HeadGroups {
     return {row, first_head, row < rows_ && has_col() ? heads_ - first_head : 0};
   }
 
-  __device__ float Mean(float part) const { return __fdividef(WarpSum(part, lanes_), dim_); }
+  __device__ float Sum(float part) const { return WarpSum(part, lanes_); }
+  __device__ float Mean(float part) const { return __fdividef(Sum(part), dim_); }
 
   __device__ float InverseRms(const Floats& x, float epsilon) const {
     return rsqrtf(Mean(SumOfSquares(x)) + epsilon);

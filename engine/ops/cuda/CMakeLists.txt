@@ -1,3 +1,4 @@
 temper_library(temper_cuda_ops
-  SOURCES cuda_ops.cc device_pack.cc flash_attention.cc layout.cc products.cc uploader.cc
-  DEPS temper_kernels temper_gated_delta wheel::cublaslt wheel::torch_cuda)
+  SOURCES cuda_ops.cc device_pack.cc flash_attention.cc hopper_attention.cc layout.cc
+          products.cc uploader.cc
+  DEPS temper_attention temper_kernels temper_gated_delta wheel::cublaslt wheel::torch_cuda)

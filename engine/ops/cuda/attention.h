@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "engine/ops/cuda/cuda_ops.h"
 #include "engine/ops/cuda/uploader.h"
 #include "engine/ops/ops.h"
 
@@ -26,12 +27,22 @@ class PackedAttention {
   virtual void Backward(Tensor dy, const Qkv& in, Tensor y, float* log_sums, const Qkv& d_in) = 0;
 };
 
+inline int64_t LogSumBytes(const OpsShape& shape) {
+  return shape.max_tokens * shape.heads * SizeOf(DType::kF32);
+}
+
 // LibTorch's FlashAttention-2. It takes FlashLibraryBytes from LibTorch's allocator when it is
 // made, and FlashTableSize of the uploader's room for each pack.
 std::unique_ptr<PackedAttention> MakeFlashAttention(const OpsShape& shape, bool deterministic,
                                                     cudaStream_t stream);
 int64_t FlashLibraryBytes(const OpsShape& shape, bool deterministic);
 int64_t FlashTableSize(const OpsShape& shape);
+
+// Our own kernels, which are always deterministic and allocate nothing. `scratch` is LogSumBytes.
+bool UsesHopperAttention(const OpsShape& shape, CudaKernels choice);
+std::unique_ptr<PackedAttention> MakeHopperAttention(const OpsShape& shape, float* scratch,
+                                                     cudaStream_t stream);
+int64_t HopperTableSize(const OpsShape& shape);
 
 }  // namespace temper::cuda_ops
 

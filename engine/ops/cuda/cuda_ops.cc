@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <string>
 
 #include "engine/ops/cuda/attention.h"
 #include "engine/ops/cuda/delta_shape.h"
@@ -63,7 +65,7 @@ kernels::AdamFactors AsAdamFactors(const AdamStep& step) {
 class CudaOps final : public Ops {
  public:
   CudaOps(const OpsShape& shape, bool deterministic, const ScratchLayout& layout, Tensor scratch,
-          cudaStream_t stream, CudaKernels /*choice*/)
+          cudaStream_t stream, CudaKernels choice)
       : shape_(shape),
         stream_(stream),
         workspace_(layout.workspace.In(scratch)),
@@ -72,7 +74,9 @@ class CudaOps final : public Ops {
         bias_(layout.bias.In(scratch)),
         uploader_(layout.tables.In(scratch), stream),
         products_(workspace_.data, stream),
-        attention_(MakeFlashAttention(shape, deterministic, stream)) {
+        attention_(UsesHopperAttention(shape, choice)
+                       ? MakeHopperAttention(shape, workspace_.as<float>(), stream)
+                       : MakeFlashAttention(shape, deterministic, stream)) {
     Check(cudaMemcpyAsync(frequencies_.data, shape_.rotary_frequencies.data(), frequencies_.bytes(),
                           cudaMemcpyHostToDevice, stream));
   }
@@ -301,19 +305,27 @@ class CudaOps final : public Ops {
 }  // namespace cuda_ops
 
 CudaKernels BestCudaKernels() {
+  const char* variable = std::getenv("TEMPER_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+  const std::string forced = variable == nullptr ? "" : variable;
+  if (!forced.empty() && forced != "sm80") {
+    throw std::invalid_argument("TEMPER_KERNELS is \"" + forced +
+                                "\"; set it to sm80, or unset it for the GPU's fastest kernels");
+  }
   int device = 0;
   int major = 0;
   cuda_ops::Check(cudaGetDevice(&device));
   cuda_ops::Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
   if (major < 8) throw std::runtime_error("this GPU is older than sm_80, the oldest with kernels");
-  return major == 9 ? CudaKernels::kSm90 : CudaKernels::kSm80;
+  return major == 9 && forced.empty() ? CudaKernels::kSm90 : CudaKernels::kSm80;
 }
 
-OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels /*choice*/) {
+OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels choice) {
   cuda_ops::CheckShape(shape);
   return {.scratch = cuda_ops::ScratchLayout(shape).bytes,
-          .library = cuda_ops::FlashLibraryBytes(shape, deterministic),
-          .attention_saved = shape.max_tokens * shape.heads * SizeOf(DType::kF32),
+          .library = cuda_ops::UsesHopperAttention(shape, choice)
+                         ? 0
+                         : cuda_ops::FlashLibraryBytes(shape, deterministic),
+          .attention_saved = cuda_ops::LogSumBytes(shape),
           .delta_saved = cuda_ops::HasDelta(shape)
                              ? kernels::GatedDeltaSavedBytes(cuda_ops::DeltaShape(shape))
                              : 0};

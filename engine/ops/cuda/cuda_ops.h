@@ -13,7 +13,8 @@ namespace temper {
 // The kernels to use, where there is a choice. Those for sm_80 run on every later GPU too.
 enum class CudaKernels : uint8_t { kSm80, kSm90 };
 
-// The fastest kernels that the current device runs.
+// The fastest kernels that the current device runs, or those for sm_80 if the environment has
+// TEMPER_KERNELS=sm80. Throws if that variable holds anything else.
 CudaKernels BestCudaKernels();
 
 // Needs no GPU. Throws a JobError that names the operation and the shape if a kernel is missing.

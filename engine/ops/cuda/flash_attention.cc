@@ -141,8 +141,7 @@ class FlashAttention final : public PackedAttention {
   }
 
   at::Tensor Bounds(const Group& g) const {
-    return at::from_blob(const_cast<int32_t*>(table_) + g.first_bound, {g.examples + 1},
-                         options_.dtype(at::kInt));
+    return at::from_blob(table_ + g.first_bound, {g.examples + 1}, options_.dtype(at::kInt));
   }
 
   at::Tensor LogSums(float* all, const Group& g) const {
@@ -164,7 +163,7 @@ class FlashAttention final : public PackedAttention {
   at::TensorOptions options_;
   at::Tensor no_random_state_;
   std::vector<Group> groups_;
-  const int32_t* table_ = nullptr;
+  int32_t* table_ = nullptr;
 };
 
 }  // namespace

@@ -65,8 +65,11 @@ ScratchLayout::ScratchLayout(const OpsShape& shape) {
     bytes += RoundUp(size * SizeOf(dtype), 256);
     return part;
   };
-  workspace = take(DType::kByte, std::max(Products::kWorkspaceBytes, DeltaScratchBytes(shape)));
-  tables = take(DType::kI32, DevicePackSize(shape) + FlashTableSize(shape));
+  workspace =
+      take(DType::kByte,
+           std::max({Products::kWorkspaceBytes, DeltaScratchBytes(shape), LogSumBytes(shape)}));
+  tables = take(DType::kI32,
+                DevicePackSize(shape) + std::max(FlashTableSize(shape), HopperTableSize(shape)));
   frequencies = take(DType::kF32, std::ssize(shape.rotary_frequencies));
   bias = take(DType::kBF16, std::max({shape.hidden, 2 * shape.intermediate,
                                       shape.gated_query_width() + 2 * shape.kv_width()}));

@@ -30,7 +30,7 @@ void Uploader::Begin() {
   Check(state == cudaErrorNotReady ? cudaEventSynchronize(sent_[slot_].get()) : state);
 }
 
-const int32_t* Uploader::Add(std::span<const int32_t> table) {
+int32_t* Uploader::Add(std::span<const int32_t> table) {
   const int64_t first = used_;
   used_ += Room(std::ssize(table));
   Require(used_ <= device_.size(), "tables that fit their planned memory");

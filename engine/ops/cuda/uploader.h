@@ -22,7 +22,7 @@ class Uploader {
 
   void Begin();
   // Returns where the table will lie, 16-byte aligned, from Send until the next Send.
-  const int32_t* Add(std::span<const int32_t> table);
+  int32_t* Add(std::span<const int32_t> table);
   void Send();
 
  private:

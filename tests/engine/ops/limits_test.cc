@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <stdexcept>
 
@@ -33,6 +34,33 @@ TEST(CudaOpsMemoryTest, RefusesAShapeWithoutAKernelByName) {
   expect_refused([](OpsShape& s) { s.rotary_frequencies.resize(10); }, "rotary", "20");
   expect_refused([](OpsShape& s) { s.conv_width = 5; }, "convolution", "width 5");
   expect_refused([](OpsShape& s) { s.key_dim = 40; }, "delta", "40");
+}
+
+class KernelChoiceTest : public testing::Test {
+ protected:
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  static void Force(const char* value) { setenv("TEMPER_KERNELS", value, 1); }
+  void TearDown() override { Force(before_.c_str()); }
+
+ private:
+  const char* variable_ = std::getenv("TEMPER_KERNELS");
+  // NOLINTEND(concurrency-mt-unsafe)
+  std::string before_ = variable_ == nullptr ? "" : variable_;
+};
+
+TEST_F(KernelChoiceTest, UnknownValueIsRefusedByName) {
+  Force("sm90");
+  EXPECT_THAT(BestCudaKernels, ThrowsMessage<std::invalid_argument>(
+                                   AllOf(HasSubstr("TEMPER_KERNELS"), HasSubstr("sm90"))));
+}
+
+TEST_F(KernelChoiceTest, FollowsTheGpuUnlessForced) {
+  cudaDeviceProp gpu = {};
+  if (cudaGetDeviceProperties(&gpu, 0) != cudaSuccess) GTEST_SKIP() << "no GPU";
+  Force("");
+  EXPECT_EQ(BestCudaKernels(), gpu.major == 9 ? CudaKernels::kSm90 : CudaKernels::kSm80);
+  Force("sm80");
+  EXPECT_EQ(BestCudaKernels(), CudaKernels::kSm80);
 }
 
 TEST_F(LimitsTest, PackThatLeadsOutOfBoundsIsRefused) {

@@ -1,0 +1,241 @@
+// The frame of all three attention kernels. Each multiprocessor runs one block, which claims work
+// from a schedule until none is left. A piece of work keeps one or two tiles resident, and streams
+// the tiles of the other side past them. One warp, the loader, drives the copy engine, and two
+// warpgroups compute.
+#ifndef TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
+#define TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/attention/schedule.h"
+#include "kernels/attention/tensor_map.h"
+#include "kernels/attention/tiles.cuh"
+
+namespace temper::kernels::attention {
+
+inline constexpr int kThreads = 3 * kWarpgroup;
+inline constexpr int kComputingWarps = 2 * kWarpgroup / kWarp;
+
+TEMPER_INLINE bool FirstLane() { return threadIdx.x % kWarp == 0; }
+// Tells the compiler that a value is the same across the warp.
+TEMPER_INLINE int Uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+
+// The barriers of a ring of buffers, whose uses are numbered from 0. Whole warps call these.
+template <int kSlots>
+struct Ring {
+  cutlass::arch::ClusterTransactionBarrier full[kSlots];
+  cutlass::arch::ClusterBarrier empty[kSlots];
+
+  TEMPER_INLINE void Init(int filling_warps, int reading_warps) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      full[slot].init(filling_warps);
+      empty[slot].init(reading_warps);
+    }
+  }
+  TEMPER_INLINE void WaitUntilEmpty(uint32_t n) { empty[n % kSlots].wait(n / kSlots % 2 ^ 1); }
+  TEMPER_INLINE void WaitUntilFull(uint32_t n) { full[n % kSlots].wait(n / kSlots % 2); }
+  // The slot is full once `bytes` more have arrived from the copy engine.
+  TEMPER_INLINE void Fill(uint32_t n, int bytes = 0) {
+    __syncwarp();
+    if (FirstLane()) full[n % kSlots].arrive_and_expect_tx(bytes);
+  }
+  TEMPER_INLINE void Release(uint32_t n) {
+    __syncwarp();
+    if (FirstLane()) empty[n % kSlots].arrive();
+  }
+};
+
+// No length means that the schedule is used up.
+struct Work : Span {
+  int32_t head = 0;
+};
+
+template <int kHeadDim, int kResidentRows, int kResidentTiles, int kResidentSlots,
+          int kStreamedRows, int kStreamedSlots>
+struct Pipeline {
+  using Resident = SharedTile<kResidentRows, kHeadDim>;
+  using Streamed = SharedTile<kStreamedRows, kHeadDim>;
+
+  Resident resident[kResidentSlots][kResidentTiles];
+  Streamed streamed[kStreamedSlots];
+  Work works[kResidentSlots];
+  Ring<kResidentSlots> resident_ring;
+  Ring<kStreamedSlots> streamed_ring;
+
+  TEMPER_INLINE void Init() {
+    resident_ring.Init(1, kComputingWarps);
+    streamed_ring.Init(1, kComputingWarps);
+  }
+
+  class Loader {
+   public:
+    TEMPER_INLINE Loader(Pipeline& pipeline, const CUtensorMap* resident_maps)
+        : p_(pipeline), resident_maps_(resident_maps) {}
+
+    // Each block claims once more than it works, and the last claim of all resets the counter.
+    TEMPER_INLINE Work Claim(const Schedule& schedule) const {
+      const uint32_t last = schedule.size + gridDim.x - 1;
+      const uint32_t index = Uniform(FirstLane() ? atomicInc(schedule.counter, last) : 0);
+      if (index >= schedule.size) return {};
+      const Work work = {schedule.spans[index / schedule.heads],
+                         static_cast<int32_t>(index % schedule.heads)};
+      // The tiles must wait for the current work's to be released, but can come as far as L2.
+      for (int t = 0; t < kResidentTiles && kResidentSlots == 1 && FirstLane(); ++t) {
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(resident_maps_ + t, 0, work.first + work.offset,
+                                               work.head * kPanels);
+      }
+      return work;
+    }
+
+    // Hands the work, or the news that there is none, to the warpgroups.
+    TEMPER_INLINE void Announce(const Work& work) {
+      const uint32_t slot = works_ % kResidentSlots;
+      p_.resident_ring.WaitUntilEmpty(works_);
+      if (FirstLane()) p_.works[slot] = work;
+      p_.resident_ring.Fill(works_++, work.length > 0 ? sizeof(p_.resident[0]) : 0);
+      for (int t = 0; t < kResidentTiles && work.length > 0; ++t) {
+        Copy(resident_maps_[t], work.first + work.offset, work.head, &p_.resident[slot][t],
+             p_.resident_ring.full[slot]);
+      }
+    }
+
+    // Returns the next streamed tile's slot once it is free.
+    TEMPER_INLINE uint32_t WaitForSlot() {
+      p_.streamed_ring.WaitUntilEmpty(tiles_);
+      return tiles_ % kStreamedSlots;
+    }
+
+    TEMPER_INLINE void Stream(const CUtensorMap& map, int row, int head) {
+      const uint32_t slot = WaitForSlot();
+      p_.streamed_ring.Fill(tiles_++, sizeof(Streamed));
+      Copy(map, row, head, &p_.streamed[slot], p_.streamed_ring.full[slot]);
+    }
+
+   private:
+    static constexpr int kPanels = kHeadDim / kPanelCols;
+
+    static TEMPER_INLINE void Copy(const CUtensorMap& map, int row, int head, void* tile,
+                                   cutlass::arch::ClusterTransactionBarrier& barrier) {
+      if (!FirstLane()) return;
+      cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   tile, 0, row, head * kPanels);
+    }
+
+    Pipeline& p_;
+    const CUtensorMap* resident_maps_;
+    uint32_t works_ = 0;
+    uint32_t tiles_ = 0;
+  };
+
+  // A warpgroup's view. A step is two streamed tiles. The warpgroups take turns to start a step's
+  // products, so that one's exponentials run while the other's products do.
+  class Reader {
+   public:
+    TEMPER_INLINE Reader(Pipeline& pipeline, int group) : p_(pipeline), group_(group) {
+      if (group == 1) PassTurn();
+    }
+    TEMPER_INLINE ~Reader() {
+      if (group_ == 0) TakeTurn();
+    }
+
+    TEMPER_INLINE Work NextWork() {
+      p_.resident_ring.WaitUntilFull(works_);
+      const Work w = p_.works[works_ % kResidentSlots];
+      return {{Uniform(w.first), Uniform(w.length), Uniform(w.offset)}, Uniform(w.head)};
+    }
+    TEMPER_INLINE const Resident& resident(int tile) const {
+      return p_.resident[works_ % kResidentSlots][tile];
+    }
+    TEMPER_INLINE void ReleaseResident() { p_.resident_ring.Release(works_++); }
+
+    // Tiles count from the current step's first.
+    TEMPER_INLINE uint32_t slot(int tile) const { return (tiles_ + tile) % kStreamedSlots; }
+    TEMPER_INLINE const Streamed& WaitFor(int tile) {
+      p_.streamed_ring.WaitUntilFull(tiles_ + tile);
+      return streamed(tile);
+    }
+    TEMPER_INLINE const Streamed& streamed(int tile) const { return p_.streamed[slot(tile)]; }
+    TEMPER_INLINE void Release(int tile) { p_.streamed_ring.Release(tiles_ + tile); }
+    TEMPER_INLINE void NextStep() { tiles_ += 2; }
+
+    TEMPER_INLINE void TakeTurn() const {
+      cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, static_cast<uint32_t>(group_));
+    }
+    TEMPER_INLINE void PassTurn() const {
+      cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, static_cast<uint32_t>(1 - group_));
+    }
+
+    // For a step in which only the other warpgroup has anything to do.
+    TEMPER_INLINE void SkipStep() {
+      TakeTurn();
+      PassTurn();
+      for (int tile = 0; tile < 2; ++tile) {
+        WaitFor(tile);
+        Release(tile);
+      }
+      NextStep();
+    }
+
+   private:
+    Pipeline& p_;
+    int group_;
+    uint32_t works_ = 0;
+    uint32_t tiles_ = 0;
+  };
+};
+
+// A Pass is a kernel's arguments, with its Shared memory, its Load and its Compute.
+template <typename Pass>
+__global__ void __launch_bounds__(kThreads, 1) AttentionKernel(const __grid_constant__ Pass pass) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
+  if (threadIdx.x == 0) {
+    shared.Init();
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  const int warp = Uniform(threadIdx.x / kWarp);
+  if (warp < kWarpgroup / kWarp) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0) pass.Load(shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    pass.Compute(shared, warp / (kWarpgroup / kWarp) - 1);
+  }
+}
+
+// With `overlap`, blocks may start as those of the kernel before it end.
+template <typename Pass>
+void Launch(const Pass& pass, cudaStream_t stream, bool overlap = false) {
+  constexpr int kBytes = sizeof(typename Pass::Shared);
+  static_assert(kBytes <= 227 << 10);
+  cudaFuncSetAttribute(AttentionKernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = overlap;
+  const unsigned blocks =
+      std::min<unsigned>(pass.schedule.size, DeviceAttribute(cudaDevAttrMultiProcessorCount));
+  const cudaLaunchConfig_t config = {blocks, kThreads, kBytes, stream, &attribute, 1};
+  cudaLaunchKernelEx(&config, AttentionKernel<Pass>, pass);
+}
+
+// Calls `function` with the head size as an integral constant.
+template <typename Function>
+void WithHeadDim(int head_dim, Function function) {
+  if (head_dim == 64) function(std::integral_constant<int, 64>{});
+  if (head_dim == 128) function(std::integral_constant<int, 128>{});
+  if (head_dim == 256) function(std::integral_constant<int, 256>{});
+}
+
+// Scores are q k^T times kScale. Softmax works in base 2, and so do the saved log sums.
+template <int kHeadDim>
+inline constexpr float kScale = kHeadDim == 64    ? 0.125F
+                                : kHeadDim == 128 ? 0.0883883476F
+                                                  : 0.0625F;
+
+}  // namespace temper::kernels::attention
+
+#endif  // TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
