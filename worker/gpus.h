@@ -13,6 +13,9 @@ namespace temper {
 
 // One GPU as last sampled. A figure that could not be measured is absent.
 struct Gpu {
+  // What the controller calls it.
+  std::string id() const { return absl::StrCat("gpu", index); }
+
   // NVML's, which follows the PCI bus as nvidia-smi's does.
   int index = 0;
   // What CUDA_VISIBLE_DEVICES calls it.
