@@ -11,6 +11,7 @@ import math
 import os
 import random
 import resource
+import signal
 import sys
 import tempfile
 import time
@@ -29,6 +30,8 @@ MEAN_TEXT_TOKENS = 1212
 LOG_LENGTH_SIGMA = 0.45
 SENTENCES = 100_000
 TOKENS_PER_SENTENCE = 16
+TURN_SECONDS = 3
+BATCH_CHATS = 500
 
 
 @dataclass
@@ -59,32 +62,46 @@ def generate_chats(tokenizer: Any, count: int) -> Iterator[dict[str, Any]]:
         yield {"messages": messages}
 
 
-def time_tokenizer(tokenizer: Any, path: Path, first: int, count: int, total: Measure) -> None:
-    """Adds to `total` only the time inside encode_batch, on the text of the messages."""
-    with path.open() as file:
-        for lines in batched(islice(file, first, first + count), 1000):
-            texts = ["".join(m["content"] for m in json.loads(line)["messages"]) for line in lines]
-            start, cpu_start = time.perf_counter(), time.process_time()
-            encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
-            total.seconds += time.perf_counter() - start
-            total.cpu_seconds += time.process_time() - cpu_start
-            total.rows += len(texts)
-            del encodings
+class TokenizerAlone:
+    """Times only the calls to encode_batch, on the text of the messages, a batch at a time."""
+
+    def __init__(self, tokenizer: Any, lines: Iterator[str]) -> None:
+        self._tokenizer, self._lines = tokenizer, lines
+        self.total = Measure()
+
+    def take_turn(self) -> None:
+        chats = (json.loads(line)["messages"] for line in islice(self._lines, BATCH_CHATS))
+        texts = ["".join(message["content"] for message in chat) for chat in chats]
+        start, cpu_start = time.perf_counter(), time.process_time()
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        self.total.seconds += time.perf_counter() - start
+        self.total.cpu_seconds += time.process_time() - cpu_start
+        self.total.rows += len(encodings)
 
 
-def time_stage(request: dict[str, Any], folder: Path) -> Measure:
-    """Times the whole process. Memory is the proportional set size of all its processes."""
+def time_stage(request: dict[str, Any], folder: Path, rival: TokenizerAlone | None) -> Measure:
+    """Times the whole process. Memory is the proportional set size of all its processes.
+
+    The stage is stopped for each of the rival's turns, so that both meet the same load on the host.
+    """
     (folder / "request.json").write_text(json.dumps(request))
     measure, before = Measure(), resource.getrusage(resource.RUSAGE_CHILDREN)
     start = time.perf_counter()
     with (folder / "request.json").open() as stdin, (folder / "events").open("w") as stdout:
-        process = psutil.Popen([sys.executable, "-m", "prepare"], stdin=stdin, stdout=stdout)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                used = sum(p.memory_full_info().pss for p in [process, *process.children()])
-                measure.peak_bytes = max(measure.peak_bytes, used)
-            time.sleep(0.1)
-    measure.seconds = time.perf_counter() - start
+        command = [sys.executable, "-m", "prepare"]
+        process = psutil.Popen(command, stdin=stdin, stdout=stdout, process_group=0)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            used = sum(p.memory_full_info().pss for p in [process, *process.children()])
+            measure.peak_bytes = max(measure.peak_bytes, used)
+        if rival and time.perf_counter() - start > TURN_SECONDS:
+            os.killpg(process.pid, signal.SIGSTOP)
+            measure.seconds += time.perf_counter() - start
+            rival.take_turn()
+            start = time.perf_counter()
+            os.killpg(process.pid, signal.SIGCONT)
+        time.sleep(0.25)
+    measure.seconds += time.perf_counter() - start
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     measure.cpu_seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
     last = json.loads((folder / "events").read_text().splitlines()[-1])
@@ -118,21 +135,20 @@ def main() -> None:
         with whole.open() as source, part.open("w") as file:
             file.writelines(islice(source, tenth))
 
-        def stage(path: Path) -> Measure:
+        def stage(path: Path, rival: TokenizerAlone | None = None) -> Measure:
             spec = {
                 "model": {"source": args.model, "random_init": True},
                 "data": {"train": [str(path)], "template": str(args.template.absolute())},
             }
-            return time_stage({"spec": spec, "cache_dir": str(folder / "cache")}, folder)
+            return time_stage({"spec": spec, "cache_dir": str(folder / "cache")}, folder, rival)
 
-        # The tokenizer runs on both sides of the stage, so that a drift in load affects both.
-        alone = Measure()
-        runs = {"a tenth": stage(part)}
-        time_tokenizer(tokenizer, whole, 0, tenth, alone)
-        runs["whole"] = stage(whole)
-        time_tokenizer(tokenizer, whole, tenth, tenth, alone)
-        runs["repeat"] = stage(whole)
+        with whole.open() as lines:
+            rival = TokenizerAlone(tokenizer, lines)
+            runs = {"a tenth": stage(part), "whole": stage(whole, rival), "repeat": stage(whole)}
 
+    alone = rival.total
+    if not alone.rows:
+        sys.exit("the stage ended before the tokenizer's first turn; raise --chats")
     print(f"{len(os.sched_getaffinity(0))} cores")
     print(
         f"encode_batch: {alone.rows:,} chats, {alone.seconds:.1f} s, {alone.cpu_seconds:.1f} CPU s"

@@ -115,6 +115,12 @@ def test_typed_tables(stage):
     assert stage(*paths).targets == [[answer + END] for answer in answers]
 
 
+def test_spaces_around_a_cell_are_kept_and_counted(stage):
+    result = stage(stage.write("a.csv", "Notes\ntext\n  x = 1\ny\n"))
+    assert result.texts == ["  x = 1<|endoftext|>", "y<|endoftext|>"]
+    assert "cells begin or end (rows: 1)" in result.inputs["warnings"][1]
+
+
 def test_folders_and_globs_are_read_in_name_order(stage):
     names = [
         "d/a.jsonl",
@@ -157,6 +163,8 @@ UNREADABLE = [
     ),
     ("a.csv", HEADER + '"[1, 2],1\n[3],2\n', "row 2: a quote opens a cell and none closes it"),
     ("a.csv", "question,answer\nq,a\n", 'row 1: the columns ("question", "answer") make no'),
+    ("a.csv", "kind,body\ntext,a\ncode,b\n", 'row 1: the columns ("kind", "body") make no'),
+    ("a.tsv", "completion\nHello, you\n", 'row 1: the columns ("completion") make no'),
     ("a.csv", "text,Text\na,b\n", 'two columns are named "text"'),
     ("a.csv", "prompt,completion\nq,\n", "row 2: completion is missing"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "a.jsonl.gz: the file is damaged or cut"),

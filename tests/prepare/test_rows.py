@@ -218,7 +218,7 @@ def test_pre_tokenised_rows_need_no_tokenizer(stage):
     model = stage.write("bare/config.json", json.dumps(config)).parent
     rows = [
         {"input_ids": [1, 2, 9]},
-        {"input_ids": [4, 5, 6], "labels": [4, -100, 7]},
+        {"input_ids": [4, "5", 6.0], "labels": "[4, -100, 7]"},
         {"input_ids": [0, 3, 4, 0], "attention_mask": [0, 1, 1, 0]},
         {"input_ids": [5]},
     ]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from prepare.encoder import Encoder, Outcome, Usage
-from prepare.errors import BadFile, JobError, quote
+from prepare.errors import BadFile, BadRow, JobError, quote
 from prepare.events import Events
 from prepare.pool import Overtime, parallel_map
 from prepare.readers import read_records
@@ -93,6 +93,9 @@ class Dataset:
             for record, share in read_records(file, self.encoder.columns, warn):
                 records.append(record)
                 size, empty = size + record.size, False
+                if isinstance(record.content, BadRow) and self.encoder.options.bad_rows == "fail":
+                    # The job ends at this row, and finding the next may take long.
+                    break
                 if size >= _BATCH_BYTES or len(records) == _BATCH_ROWS:
                     yield records, share
                     records, size = [], 0

@@ -1,10 +1,13 @@
 """Turns records into examples. This is the work that is spread over the cores."""
 
+import struct
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prepare.columns import Columns
 from prepare.errors import BadRow, JobError, quote, suggest
@@ -40,7 +43,7 @@ class Usage:
 
     templated: bool = False
     thinking_off: bool = False
-    # The ids that end a trained turn or text.
+    # The tokenizer's EOS, and the ids that end a trained turn.
     stop_ids: set[int] = field(default_factory=set)
     mapped_columns: set[str] = field(default_factory=set)
     warnings: set[str] = field(default_factory=set)
@@ -51,6 +54,30 @@ class Usage:
         self.stop_ids.update(other.stop_ids)
         self.mapped_columns.update(other.mapped_columns)
         self.warnings.update(other.warnings)
+
+
+class _Draft(NamedTuple):
+    """A text that is ready for the tokenizer."""
+
+    text: str
+    targets: list["Span"]
+    excluded: list["Span"]
+    # Where special tokens stay text.
+    literal: list["Span"]
+    # True if no template has given it its BOS and EOS.
+    is_plain: bool = False
+
+
+@contextmanager
+def _blamed_on(file: DataFile, outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        outcome.notes = {"bad_row": str(error)}
+    except JobError as error:
+        if error.field == "data.template_args":
+            raise
+        raise JobError(f"{file.name} row {outcome.row}: {error}", error.field) from None
 
 
 class Encoder:
@@ -82,36 +109,29 @@ class Encoder:
 
     def encode(self, file: DataFile, records: list[Record]) -> tuple[list[Outcome], Usage]:
         self._usage = Usage()
-        outcomes = []
-        for record in records:
-            outcome = Outcome(record.row)
-            try:
-                self._fit(self._encode(record, outcome.notes), outcome)
-            except BadRow as error:
-                outcome.notes = {"bad_row": str(error)}
-            except JobError as error:
-                if error.field == "data.template_args":
-                    raise
-                raise JobError(f"{file.name} row {record.row}: {error}", error.field) from None
-            outcomes.append(outcome)
+        outcomes = [Outcome(record.row) for record in records]
+        # Two passes, since Jinja and the tokenizer evict each other from the processor's caches.
+        drafts: list[tuple[Outcome, Tokens | _Draft]] = []
+        for record, outcome in zip(records, outcomes, strict=True):
+            with _blamed_on(file, outcome):
+                drafts.append((outcome, self._draft(record, outcome.notes)))
+        for outcome, draft in drafts:
+            with _blamed_on(file, outcome):
+                self._fit(draft if isinstance(draft, Tokens) else self._tokenise(draft), outcome)
         return outcomes, self._usage
 
-    def _encode(self, record: Record, notes: dict[str, str]) -> Tokens:
+    def _draft(self, record: Record, notes: dict[str, str]) -> Tokens | _Draft:
         written = fields_of(record.value(), "the row")
         self._usage.mapped_columns.update(written.keys() & self.columns.mapping.values())
         fields = self.columns.rename(written)
         form = self.columns.form_of(fields)
-        if form == "input_ids":
-            tokens = read_tokens(fields, notes)
-            self._check_range("labels" if fields.get("labels") else "input_ids", tokens.labels)
-            self._check_range("input_ids", tokens.ids)
-            return tokens
         if form == "text":
-            tokens = self._encode_text("", as_text(fields["text"], "text"))
-        else:
-            tokens = self._encode_chat(read_chat(form, fields), notes)
-        if self.tokenizer.size > self._vocab_size:
-            self._check_range("the tokenised text", tokens.ids)
+            return self._draft_text("", as_text(fields["text"], "text"))
+        if form != "input_ids":
+            return self._draft_chat(read_chat(form, fields), notes)
+        tokens = read_tokens(fields, notes)
+        self._check_range("input_ids", tokens.ids)
+        self._check_range("labels", tokens.labels)
         return tokens
 
     def _check_range(self, what: str, ids: "array[int]") -> None:
@@ -123,31 +143,36 @@ class Encoder:
                     f"outside the model's vocabulary of {self._vocab_size}"
                 )
 
-    def _encode_text(self, prompt: str, text: str) -> Tokens:
+    def _draft_text(self, prompt: str, text: str) -> _Draft:
         if not text.strip():
             raise BadRow("the text to learn is empty")
-        tokenizer = self.tokenizer
-        literal = [(0, len(prompt))] if tokenizer.special_pattern.search(prompt) else []
-        start = 0 if self.options.loss_on_all else len(prompt)
-        tokens = self._tokenise(prompt + text, [(start, len(prompt + text))], [], literal)
-        prefix = array("i", tokenizer.text_prefix)
+        literal = [(0, len(prompt))] if self.tokenizer.special_pattern.search(prompt) else []
+        target = (0 if self.options.loss_on_all else len(prompt), len(prompt + text))
+        return _Draft(prompt + text, [target], [], literal, is_plain=True)
+
+    def _tokenise(self, draft: _Draft) -> Tokens:
+        ids, parts = self.tokenizer.encode(
+            draft.text, draft.targets + draft.excluded, draft.literal
+        )
+        ignored = array("i", [IGNORED]) * len(ids)
+        # Packing is several times faster than array's own conversion of a list.
+        tokens = Tokens(array("i", struct.pack(f"{len(ids)}i", *ids)), ignored[:])
+        for at, part in enumerate(parts):
+            tokens.labels[part] = (tokens.ids if at < len(draft.targets) else ignored)[part]
+        if draft.is_plain:
+            self._add_missing_ends(draft.text, tokens)
+        if self.tokenizer.size > self._vocab_size:
+            self._check_range("the tokenised text", tokens.ids)
+        return tokens
+
+    def _add_missing_ends(self, text: str, tokens: Tokens) -> None:
+        prefix = array("i", self.tokenizer.text_prefix)
         if tokens.ids[: len(prefix)] != prefix:
             tokens.ids[:0], tokens.labels[:0] = prefix, array("i", [IGNORED] * len(prefix))
         self._usage.stop_ids.add(self._eos_id)
-        if not text.rstrip().endswith(tokenizer.decode([self._eos_id])):
+        if not text.rstrip().endswith(self.tokenizer.decode([self._eos_id])):
             tokens.ids.append(self._eos_id)
             tokens.labels.append(self._eos_id)
-        return tokens
-
-    def _tokenise(
-        self, text: str, targets: list["Span"], excluded: list["Span"], literal: list["Span"]
-    ) -> Tokens:
-        ids, parts = self.tokenizer.encode(text, targets + excluded, literal)
-        ignored = array("i", [IGNORED]) * len(ids)
-        tokens = Tokens(array("i", ids), ignored[:])
-        for at, part in enumerate(parts):
-            tokens.labels[part] = (tokens.ids if at < len(targets) else ignored)[part]
-        return tokens
 
     @cached_property
     def _eos_id(self) -> int:
@@ -158,10 +183,10 @@ class Encoder:
             raise JobError(f"{self.model.source} names no eos_token to end a text with", FIELD)
         return eos
 
-    def _encode_chat(self, chat: Chat, notes: dict[str, str]) -> Tokens:
+    def _draft_chat(self, chat: Chat, notes: dict[str, str]) -> _Draft:
         if not self.template:
             if chat.is_pair:
-                return self._encode_text(*(message.content for message in chat.messages))
+                return self._draft_text(*(message.content for message in chat.messages))
             raise JobError(
                 f"{self.model.source} has no chat template; name a Jinja file in data.template",
                 "data.template",
@@ -181,7 +206,7 @@ class Encoder:
         notes.update(rendered.notes)
         self._note_stops(rendered.ends_of_turn if rendered.targets else None)
         targets = [(0, len(rendered.text))] if self.options.loss_on_all else rendered.targets
-        return self._tokenise(rendered.text, targets, rendered.unweighted, rendered.literal)
+        return _Draft(rendered.text, targets, rendered.unweighted, rendered.literal)
 
     def _compile(self, source: TemplateSource, has_tools: bool) -> "ChatTemplate":
         from prepare.template import ChatTemplate
@@ -220,7 +245,8 @@ class Encoder:
         if ends_of_turn is None:
             return
         ids = {self.tokenizer.id_of(token) for token in ends_of_turn}
-        self._usage.stop_ids.update(id_ for id_ in ids if id_ is not None)
+        eos = self.tokenizer.id_of(self.tokenizer.named.get("eos_token", ""))
+        self._usage.stop_ids.update(id_ for id_ in (*ids, eos) if id_ is not None)
         if None in ids or not ids:
             self._usage.warnings.add(
                 "the chat template does not end an answer with a single token, "

@@ -30,7 +30,8 @@ class Model:
 
     def setting(self, name: str) -> Any:
         """A value of the language model's config, in either layout."""
-        return (self.config.get("text_config") or {}).get(name, self.config.get(name))
+        value = (self.config.get("text_config") or {}).get(name)
+        return self.config.get(name) if value is None else value
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in one of the model's files, which is empty if the file is absent."""

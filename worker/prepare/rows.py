@@ -1,5 +1,6 @@
 """Normalises a row of any form into a chat, a text or tokens."""
 
+import re
 from array import array
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from prepare.tools import read_tools
 from prepare.values import as_flag, as_text, fields_of, first_of, structured
 
 IGNORED = -100
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,99}(\.0*)?")
 
 
 @dataclass
@@ -55,9 +57,9 @@ def _integers(value: Any, what: str) -> "array[int]":
         raise BadRow(f"{what} must be a list of whole numbers, not {quote(values)}")
     if set(map(type, values)) != {int}:
         for item in values:
-            if type(item) is not int and not (isinstance(item, float) and item.is_integer()):
+            if not _WHOLE_NUMBER.fullmatch(str(item)):
                 raise BadRow(f"{what} holds {quote(item)}, which is not a whole number")
-        values = list(map(int, values))
+        values = [int(str(item).partition(".")[0]) for item in values]
     try:
         return array("i", values)
     except OverflowError:

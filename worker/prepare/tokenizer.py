@@ -7,7 +7,6 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -59,12 +58,14 @@ class TextTokenizer:
         self._special_ids = {id_ for id_, token in added.items() if token.special}
         self.special_pattern = _any_of([added[id_].content for id_ in self._special_ids])
         self.added_pattern = _any_of([token.content for token in added.values()])
-        self._added_ids = set(added)
         self._keeps_bytes = _keeps_bytes(self._backend)
-        self._byte_length = cache(self._measure)
+        vocabulary = self._backend.get_vocab()
         # One past the largest id.
-        self.size: int = max(self._backend.get_vocab().values()) + 1
-        self._guard = secrets.token_hex(16)
+        self.size: int = max(vocabulary.values()) + 1
+        self._byte_lengths = [0] * self.size
+        for token, id_ in vocabulary.items():
+            self._byte_lengths[id_] = len(token.encode() if id_ in added else token)
+        self._guard = f"<{secrets.token_hex(16)}>"
         self._backend.add_tokens([AddedToken(self._guard, normalized=False)])
 
     def id_of(self, token: str) -> int | None:
@@ -88,7 +89,8 @@ class TextTokenizer:
         if self._keeps_bytes and not literal and unicodedata.is_normalized("NFC", text):
             # Tracking offsets is a third of the tokenizer's work, and lengths tell as much.
             ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-            edges = list(accumulate(map(self._byte_length, ids), initial=0))
+            lengths = self._byte_lengths
+            edges = list(accumulate([lengths[id_] for id_ in ids], initial=0))
             # They fall short if a token swallowed spaces, or the vocabulary lacks a byte.
             if edges[-1] == size:
                 return ids, _tokens_in(_in_bytes(text, spans), edges[:-1], edges[1:])
@@ -97,10 +99,6 @@ class TextTokenizer:
         if literal:
             self._spell_out(text, ids, offsets, literal)
         return ids, _tokens_in(spans, [a for a, _ in offsets], [b for _, b in offsets])
-
-    def _measure(self, id_: int) -> int:
-        token: str = self._backend.id_to_token(id_)
-        return len(token.encode() if id_ in self._added_ids else token)
 
     def _spell_out(
         self, text: str, ids: list[int], offsets: list[Span], literal: Sequence[Span]

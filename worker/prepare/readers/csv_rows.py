@@ -12,6 +12,7 @@ from prepare.values import MAX_ROW_CHARACTERS, TOO_LARGE, fold
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED_FOR_HEADER = 50
+_MAX_HEADER_CHARACTERS = 2**16
 
 
 class _Header(NamedTuple):
@@ -37,16 +38,19 @@ def read_csv(
     for name in wanted.values():
         if header.names.count(name) > 1:
             raise BadFile(f"two columns are named {quote(name)}; rename one", header.line)
-    repeats = 0
+    repeats = padded = 0
     for row, cells in _read_cells(chain(top[header.line :], lines), header):
         if isinstance(cells, BadRow):
             yield Record(row, cells, 0)
         elif [fold(cell) for cell in cells] == header.names:
             repeats += 1
         elif any(cell.strip() for cell in cells):
+            padded += any(cell != cell.strip(" ") for at, cell in enumerate(cells) if at in wanted)
             yield Record(row, _by_column(cells, header, wanted), sum(map(len, cells)))
     if repeats:
         warn(f"skipped the rows that repeat the header (rows: {repeats})")
+    if padded:
+        warn(f"kept the spaces with which some cells begin or end (rows: {padded})")
 
 
 def _bounded_lines(text: TextIO) -> Iterator[str]:
@@ -60,15 +64,30 @@ def _find_header(top: list[str], usual_delimiter: str, columns: Columns) -> _Hea
     candidates = [
         # The first of the widest, so a single column has the usual delimiter.
         max(
-            (_split_header(number, line, d) for d in usual_delimiter + _DELIMITERS),
+            (
+                _split_header(number, line[:_MAX_HEADER_CHARACTERS], d)
+                for d in usual_delimiter + _DELIMITERS
+            ),
             key=lambda header: (columns.recognises(header.names), len(header.names)),
         )
         for number, line in enumerate(top, 1)
     ]
+    widest_above = 1
     for header in candidates:
-        if columns.recognises(header.names):
+        width, known = sum(map(bool, header.names)), sum(map(columns.is_read, header.names))
+        # One known name under a line as wide is more likely a cell that happens to say "text".
+        is_cell = known == 1 and widest_above >= max(width, 2)
+        if columns.recognises(header.names) and not is_cell:
             return header
-    likeliest = next((h for h in candidates if sum(map(bool, h.names)) > 1), candidates[0])
+        widest_above = max(widest_above, width)
+    likeliest = next(
+        (
+            h
+            for h in candidates
+            if sum(map(bool, h.names)) > 1 or any(map(columns.is_read, h.names))
+        ),
+        candidates[0],
+    )
     raise BadFile(columns.explain_unknown(likeliest.names), likeliest.line)
 
 
