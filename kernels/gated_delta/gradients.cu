@@ -75,18 +75,18 @@ TEMPER_DEVICE void FetchKeys(const Problem& p, Shared& shared, const Item& item)
   CommitCopies();
 }
 
+// This lane's share of S . dS, as the trace of a product. Any order of the elements will do.
 TEMPER_DEVICE float DotStates(Slice& slice) {
-  float sum = 0;
+  Block product{};
 #pragma unroll
   for (int first = 0; first < kSliceColumns * kHeadDim / 8; first += kGradientThreads) {
     const uint4 s = reinterpret_cast<const uint4*>(slice.state)[first + ThreadIndex()];
     const uint4 d = reinterpret_cast<const uint4*>(slice.d_state)[first + ThreadIndex()];
-    const Block state = Widen(Bf16Block{{s.x, s.y, s.z, s.w}});
-    const Block d_state = Widen(Bf16Block{{d.x, d.y, d.z, d.w}});
-#pragma unroll
-    for (int e = 0; e < 8; ++e) sum += state.x[e] * d_state.x[e];
+    AddProduct(product, Bf16Block{{s.x, s.z, s.y, s.w}}, Bf16Block{{d.x, d.z, d.y, d.w}});
   }
-  return sum;
+  return Row(0) == Column(0)   ? product.x[0] + product.x[6]
+         : Row(1) == Column(1) ? product.x[1] + product.x[7]
+                               : 0;
 }
 
 TEMPER_DEVICE void AddSlice(Slice& slice, bool has_states, HeadSums& sums) {

@@ -11,14 +11,10 @@
 
 #include "kernels/gated_delta/tiles.cuh"
 
-#ifndef SCAN_WARPS
-#define SCAN_WARPS 4
-#endif
-
 namespace temper::kernels::gated_delta {
 namespace {
 
-constexpr int kWarps = SCAN_WARPS;
+constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kColumns = kWarps * 16;
 constexpr int kBlocksPerHead = kHeadDim / kColumns;
