@@ -115,6 +115,15 @@ def test_typed_tables(stage):
     assert stage(*paths).targets == [[answer + END] for answer in answers]
 
 
+def test_messages_in_a_cell_may_be_json_or_printed_by_python(stage):
+    messages, text = chat("q", 'it\'s "é"\n\\n')["messages"], io.StringIO()
+    messages[0]["name"] = None
+    csv.writer(text).writerows([["messages"], [json.dumps(messages)], [messages], ["[{'a': f()}]"]])
+    result = stage(stage.write("a.csv", text.getvalue()), bad_rows="drop")
+    assert result.targets == [['it\'s "é"\n\\n' + END]] * 2
+    assert "row 4: messages is not valid JSON" in result.notes["bad_row"]["examples"][0]
+
+
 def test_spaces_around_a_cell_are_kept_and_counted(stage):
     result = stage(stage.write("a.csv", "Notes\ntext\n  x = 1\ny\n"))
     assert result.texts == ["  x = 1<|endoftext|>", "y<|endoftext|>"]

@@ -122,7 +122,8 @@ def test_answer_that_mentions_a_think_tag_is_kept_whole(stage):
     assert stage([chat("q", answer, "q", answer)]).targets == [[answer + END] * 2]
 
 
-def test_empty_answer_is_counted(stage):
-    result = stage([chat("q", "", "q", "a")])
+def test_empty_answer_and_question_are_counted(stage):
+    result = stage([chat("q", "", " ", "a")])
+    assert "message 3" in result.notes["empty_question"]["examples"][0]
     assert result.targets == [[END, "a" + END]]
     assert result.notes["empty_answer"]["rows"] == "1"

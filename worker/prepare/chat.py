@@ -174,6 +174,8 @@ class ChatRenderer:
             result.notes.setdefault("special_token_kept", f"{what} holds a special token")
         if message.role == "assistant" and not (message.content.strip() or message.tool_calls):
             result.notes.setdefault("empty_answer", f"{what} is an empty answer")
+        if message.role == "user" and not message.content.strip():
+            result.notes.setdefault("empty_question", f"{what} is an empty question")
 
     def _turn_span(self, message: Message, places: list[Place], result: RenderedChat) -> Span:
         first, last = min(places), max(places)

@@ -1,10 +1,13 @@
 """Reads the values in a row, within the limits on size and nesting."""
 
+import ast
 import datetime
 import decimal
 import json
 import math
+import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from prepare.errors import BadRow, quote
@@ -13,6 +16,7 @@ MAX_ROW_CHARACTERS = 8 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS // 2**20} MiB"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+_PYTHON_OBJECT = re.compile(r"\s*\[?\s*\{\s*'")
 
 
 class _WrittenFloat(float):
@@ -69,6 +73,10 @@ def structured(value: Any, what: str) -> Any:
     """A list or object, which a table may hold as JSON text. Blank text is None."""
     if not isinstance(value, str):
         return value
+    if _PYTHON_OBJECT.match(value):
+        # pandas writes a column of lists to CSV as Python prints them.
+        with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            value = json.dumps(ast.literal_eval(value.strip()))
     return parse_json(value, what) if value.strip() else None
 
 
