@@ -87,6 +87,9 @@ class ChatRenderer:
             if not message.trained:
                 result.unweighted += spans
             self._note_content(index, spans, result)
+        for number, message in enumerate(self._chat.messages, 1):
+            if message.role == "user" and not message.content.strip():
+                result.notes.setdefault("empty_question", f"message {number} is an empty question")
         return result
 
     def _locate(self, text: str) -> list[Piece]:
@@ -174,8 +177,6 @@ class ChatRenderer:
             result.notes.setdefault("special_token_kept", f"{what} holds a special token")
         if message.role == "assistant" and not (message.content.strip() or message.tool_calls):
             result.notes.setdefault("empty_answer", f"{what} is an empty answer")
-        if message.role == "user" and not message.content.strip():
-            result.notes.setdefault("empty_question", f"{what} is an empty question")
 
     def _turn_span(self, message: Message, places: list[Place], result: RenderedChat) -> Span:
         first, last = min(places), max(places)
