@@ -4,3 +4,4 @@ temper_library(temper_kernels
   DEPS wheel::cudart)
 add_subdirectory(attention)
 add_subdirectory(gated_delta)
+add_subdirectory(hopper)

@@ -1,7 +1,7 @@
 // The two gates that act element by element. A thread takes one vector, and reads all its inputs
 // before it writes, so an output may lie on an input.
-#include "kernels/device.cuh"
 #include "kernels/gates.h"
+#include "kernels/swiglu.cuh"
 
 namespace temper::kernels {
 namespace {
@@ -9,10 +9,8 @@ namespace {
 __global__ void SwiGluKernel(Matrix gate_up, Matrix y) {
   const auto [row, col] = ThisVector(y);
   if (row >= y.rows) return;
-  const Floats gate = Unpack(Load(gate_up, row, col));
-  Floats out = Unpack(Load(gate_up, row, y.cols + col));
-  for (int i = 0; i < kVector; ++i) out[i] *= gate[i] * Sigmoid(gate[i]);
-  Store(y, row, col, out);
+  Store(y, row, col,
+        SwiGluOf(Unpack(Load(gate_up, row, col)), Unpack(Load(gate_up, row, y.cols + col))));
 }
 
 __global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up) {
@@ -20,18 +18,10 @@ __global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up
   if (row >= dy.rows) return;
   const Floats gate = Unpack(Load(gate_up, row, col));
   const Floats up = Unpack(Load(gate_up, row, dy.cols + col));
-  const Floats d_out = Unpack(Load(dy, row, col));
-  Floats out, d_gate, d_up;
-  for (int i = 0; i < kVector; ++i) {
-    const float sigmoid = Sigmoid(gate[i]);
-    const float silu = gate[i] * sigmoid;
-    out[i] = up[i] * silu;
-    d_gate[i] = d_out[i] * up[i] * SiluSlope(gate[i], sigmoid);
-    d_up[i] = d_out[i] * silu;
-  }
-  Store(dy, row, col, out);
-  Store(d_gate_up, row, col, d_gate);
-  Store(d_gate_up, row, dy.cols + col, d_up);
+  const SwiGluGradients out(Unpack(Load(dy, row, col)), gate, up);
+  Store(dy, row, col, out.y);
+  Store(d_gate_up, row, col, out.d_gate);
+  Store(d_gate_up, row, dy.cols + col, out.d_up);
 }
 
 __device__ int GateColumn(int col, int head_dim) { return col + (col / head_dim + 1) * head_dim; }

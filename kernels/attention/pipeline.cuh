@@ -5,48 +5,20 @@
 #ifndef TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
 #define TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
 
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/attention/schedule.h"
-#include "kernels/attention/tensor_map.h"
-#include "kernels/attention/tiles.cuh"
+#include "kernels/hopper/ring.cuh"
+#include "kernels/hopper/tensor_map.h"
 
 namespace temper::kernels::attention {
 
+using namespace hopper;
+
 inline constexpr int kThreads = 3 * kWarpgroup;
 inline constexpr int kComputingWarps = 2 * kWarpgroup / kWarp;
-
-TEMPER_INLINE bool FirstLane() { return threadIdx.x % kWarp == 0; }
-// Tells the compiler that a value is the same across the warp.
-TEMPER_INLINE int Uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
-
-// The barriers of a ring of buffers, whose uses are numbered from 0. Whole warps call these.
-template <int kSlots>
-struct Ring {
-  cutlass::arch::ClusterTransactionBarrier full[kSlots];
-  cutlass::arch::ClusterBarrier empty[kSlots];
-
-  TEMPER_INLINE void Init(int filling_warps, int reading_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(filling_warps);
-      empty[slot].init(reading_warps);
-    }
-  }
-  TEMPER_INLINE void WaitUntilEmpty(uint32_t n) { empty[n % kSlots].wait(n / kSlots % 2 ^ 1); }
-  TEMPER_INLINE void WaitUntilFull(uint32_t n) { full[n % kSlots].wait(n / kSlots % 2); }
-  // The slot is full once `bytes` more have arrived from the copy engine.
-  TEMPER_INLINE void Fill(uint32_t n, int bytes = 0) {
-    __syncwarp();
-    if (FirstLane()) full[n % kSlots].arrive_and_expect_tx(bytes);
-  }
-  TEMPER_INLINE void Release(uint32_t n) {
-    __syncwarp();
-    if (FirstLane()) empty[n % kSlots].arrive();
-  }
-};
 
 // No length means that the schedule is used up.
 struct Work : Span {

@@ -1,6 +1,6 @@
 // Tiles in shared memory and in a warpgroup's registers, and Hopper's products between them.
-#ifndef TEMPER_KERNELS_ATTENTION_TILES_CUH_
-#define TEMPER_KERNELS_ATTENTION_TILES_CUH_
+#ifndef TEMPER_KERNELS_HOPPER_TILES_CUH_
+#define TEMPER_KERNELS_HOPPER_TILES_CUH_
 
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cute/arch/util.hpp>
@@ -11,7 +11,7 @@
 
 #define TEMPER_INLINE __device__ __forceinline__
 
-namespace temper::kernels::attention {
+namespace temper::kernels::hopper {
 
 inline constexpr int kWarpgroup = 4 * kWarp;
 inline constexpr int kGroupRows = 64;  // Of a warpgroup's product.
@@ -171,6 +171,6 @@ TEMPER_INLINE void StoreRows(const Sums<kCols>& x, const FloatArray<2>& factors,
   }
 }
 
-}  // namespace temper::kernels::attention
+}  // namespace temper::kernels::hopper
 
-#endif  // TEMPER_KERNELS_ATTENTION_TILES_CUH_
+#endif  // TEMPER_KERNELS_HOPPER_TILES_CUH_
