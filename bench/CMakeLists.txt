@@ -1,2 +1,3 @@
 add_subdirectory(gated_delta)
 add_subdirectory(kernels)
+add_subdirectory(one_sm)

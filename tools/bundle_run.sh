@@ -11,5 +11,5 @@ print(torch.locate_file(""))')
 libraries=$here/lib:$site/torch/lib
 for package in cu13 cudnn nccl; do libraries+=:$site/nvidia/$package/lib; done
 export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-export PATH=$here/bin:$PATH PYTHONPATH=$here/worker${PYTHONPATH:+:$PYTHONPATH}
+export PATH=$here/bin:$PATH PYTHONPATH=$here/worker:$here/client/python${PYTHONPATH:+:$PYTHONPATH}
 exec "$@"
