@@ -36,7 +36,9 @@ void FillDefaults(v1::JobSpec& spec) {
   if (data.max_length() == 0) data.set_max_length(training.tokens_per_micro_batch());
 
   v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
-  if (!optimizer.has_learning_rate()) optimizer.set_learning_rate(1e-5);
+  // The engine fills in `lora` itself, since an adapter to continue brings its own settings.
+  const bool lora = spec.has_lora() || !spec.model().adapter().empty();
+  if (!optimizer.has_learning_rate()) optimizer.set_learning_rate(lora ? 1e-4 : 1e-5);
   if (!optimizer.schedule()) optimizer.set_schedule(v1::SCHEDULE_COSINE);
   if (!optimizer.has_beta1()) optimizer.set_beta1(0.9);
   if (!optimizer.has_beta2()) optimizer.set_beta2(0.95);
@@ -105,6 +107,11 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   between("training.tokens_per_micro_batch", training.tokens_per_micro_batch(), 2, kMaxTokens);
   between("training.micro_batches_per_step", training.micro_batches_per_step(), 0, 1 << 20);
   at_least("training.eval_every_steps", training.eval_every_steps(), 0);
+  at_least("training.early_stop_patience", training.early_stop_patience(), 0);
+
+  const v1::LoraSpec& lora = spec.lora();
+  if (lora.has_rank()) at_least("lora.rank", lora.rank(), 1);
+  if (lora.has_alpha()) require(lora.alpha() > 0, "lora.alpha", lora.alpha(), "more than 0");
 
   const int length = spec.data().max_length();
   require(length >= 2 && length <= training.tokens_per_micro_batch(), "data.max_length", length,
@@ -147,6 +154,7 @@ bool IsHubId(std::string_view source) {
 std::vector<std::pair<std::string, std::string>> LocalPaths(const v1::JobSpec& spec) {
   std::vector<std::pair<std::string, std::string>> paths;
   if (!IsHubId(spec.model().source())) paths.emplace_back("model.source", spec.model().source());
+  if (!spec.model().adapter().empty()) paths.emplace_back("model.adapter", spec.model().adapter());
   for (const std::string& path : spec.data().train()) {
     if (!IsHubPath(path)) paths.emplace_back("data.train", path);
   }
@@ -189,6 +197,13 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   if (!spec.data().eval().empty() && spec.data().eval_fraction() > 0) {
     return BadField("data.eval_fraction", "cannot be combined with data.eval; choose one");
   }
+  if (spec.data().eval().empty() && spec.data().eval_fraction() == 0) {
+    constexpr std::string_view kProblem = "needs data.eval or data.eval_fraction";
+    if (spec.output().keep_best()) return BadField("output.keep_best", kProblem);
+    if (spec.training().early_stop_patience() > 0) {
+      return BadField("training.early_stop_patience", kProblem);
+    }
+  }
   return CheckNumbers(spec);
 }
 
@@ -211,9 +226,16 @@ std::string ShortName(const google::protobuf::EnumValueDescriptor& value) {
 std::string Describe(const v1::PrepareProgress& progress) {
   std::string text = progress.activity().empty() ? "preparing" : progress.activity();
   if (progress.rows() > 0) absl::StrAppend(&text, ", ", Plural(progress.rows(), "row"));
-  if (progress.has_fraction())
+  if (progress.has_fraction()) {
     absl::StrAppend(&text, ", ", std::lround(100 * progress.fraction()), "%");
+  }
   return text;
+}
+
+std::string DescribeResults(std::string_view model_dir, std::string_view adapter_dir) {
+  if (adapter_dir.empty()) return absl::StrCat("the model is in ", model_dir);
+  return absl::StrCat("the adapter is in ", adapter_dir,
+                      model_dir.empty() ? "" : ", and the merged model in ", model_dir);
 }
 
 v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
@@ -237,6 +259,7 @@ v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
   plan.set_steps(training.steps());
   plan.set_packing_saving(training.packing_saving());
   plan.set_parameters(training.parameters());
+  plan.set_trainable_parameters(training.trainable_parameters());
   *plan.mutable_memory() = training.memory();
   plan.set_min_memory_bytes(training.min_memory_bytes());
   *plan.mutable_disk() = training.disk();

@@ -42,6 +42,9 @@ std::string ShortName(Enum number)
 // Such as "tokenising, 5,000 rows, 40%".
 std::string Describe(const v1::PrepareProgress& progress);
 
+// Such as "the model is in /out/model". One of the folders may be empty.
+std::string DescribeResults(std::string_view model_dir, std::string_view adapter_dir);
+
 v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared);
 
 // FAILURE_KIND_JOB corresponds to InvalidArgument and PermissionDenied.

@@ -7,11 +7,22 @@
 namespace temper {
 namespace {
 
-Refusals NotYetSupported() {
-  const std::string fp8 = "is fp8, which this version of Temper does not support; use bf16 or auto";
-  return {{"lora", "is not supported by this version of Temper; remove it to train all weights"},
-          {"training.precision=fp8", fp8},
-          {"training.precision=precisionfp8", fp8}};
+// What users of other trainers write, where no field's name is near enough to suggest.
+Refusals OtherTrainersNames() {
+  Refusals refusals = {
+      {"training.precision=fp16", "is fp16, which Temper does not train in; use bf16"},
+      {"resources.device=gpu", "is \"gpu\"; write cuda"}};
+  const auto instead = [&](std::string_view field, std::initializer_list<const char*> names) {
+    for (const char* name : names) refusals[name] = absl::StrCat("is unknown; use ", field);
+  };
+  instead("optimizer.learning_rate", {"optimizer.lr", "training.lr"});
+  instead("training.tokens_per_micro_batch and training.micro_batches_per_step",
+          {"training.batch_size", "training.micro_batch_size"});
+  instead("training.micro_batches_per_step", {"training.gradient_accumulation_steps"});
+  instead("resources.ranks", {"resources.gpus", "resources.num_gpus"});
+  instead("lora.rank", {"lora.r"});
+  instead("lora.targets", {"lora.target_modules"});
+  return refusals;
 }
 
 // Leaves alone what is not a path, for CompleteSpec to judge.
@@ -35,9 +46,10 @@ absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
   JobFile file;
   v1::JobSpec& spec = file.spec;
-  ABSL_RETURN_IF_ERROR(ParseYaml(text, path.string(), spec, NotYetSupported()));
+  const Refusals refusals = OtherTrainersNames();
+  ABSL_RETURN_IF_ERROR(ParseYaml(text, path.string(), spec, refusals));
   for (const std::string& assignment : assignments) {
-    ABSL_RETURN_IF_ERROR(At("--set " + assignment, SetField(assignment, spec, NotYetSupported())));
+    ABSL_RETURN_IF_ERROR(At("--set " + assignment, SetField(assignment, spec, refusals)));
   }
 
   // A job that comes through a pipe has no folder of its own.
@@ -49,6 +61,7 @@ absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
       fs::is_directory(base / source, ignored)) {
     Resolve(base, source);
   }
+  Resolve(base, *spec.mutable_model()->mutable_adapter());
   for (std::string& data : *spec.mutable_data()->mutable_train()) Resolve(base, data);
   for (std::string& data : *spec.mutable_data()->mutable_eval()) Resolve(base, data);
   Resolve(base, *spec.mutable_data()->mutable_template_());

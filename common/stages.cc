@@ -27,6 +27,10 @@ absl::Status Follow(std::string_view who, Child& child, const StageListener& lis
 absl::StatusOr<std::unique_ptr<Child>> StartPrepare(const v1::PrepareRequest& request,
                                                     const StageOptions& options) {
   std::string python = options.python;
+  // An installed tree brings its own.
+  if (const fs::path own = SiblingProgram("temper-python"); python.empty() && fs::exists(own)) {
+    python = own;
+  }
   if (python.empty()) python = FindProgram("python3") ? "python3" : "python";
   Child::Command command{.argv = {python, "-m", "prepare"},
                          .environment = options.prepare_environment,

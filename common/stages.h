@@ -13,7 +13,7 @@
 namespace temper {
 
 struct StageOptions {
-  // Empty: python3 or python, from PATH.
+  // Empty: temper-python beside this program, else python3 or python from PATH.
   std::string python;
   std::string rank_program = SiblingProgram("temper-rank");
   fs::path cache_dir = UserCacheDir() / "data";

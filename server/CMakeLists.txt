@@ -10,7 +10,7 @@ add_dependencies(generated temper_health)
 temper_library(temper_scheduler SOURCES scheduler.cc)
 temper_library(temper_server
   SOURCES access.cc cluster.cc cluster_jobs.cc dispatch.cc files.cc job_service.cc job_table.cc
-          rpc_server.cc runs.cc store.cc
+          rpc_metrics.cc rpc_server.cc runs.cc store.cc
   DEPS temper_common temper_grpc temper_health temper_scheduler gRPC::grpc++_reflection
        OpenSSL::Crypto SQLite3::SQLite3)
 temper_program(temper-controller SOURCES main.cc DEPS temper_server temper_flags)

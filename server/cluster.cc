@@ -113,9 +113,10 @@ void Cluster::Tick(double elapsed_seconds) {
     ABSL_LOG_EVERY_N_SEC(ERROR, 10) << status.message();
     return;
   }
+  OrderWriter orders(fleet_, *config);
   for (auto& [name, worker] : fleet_) {
     if (worker.link != nullptr && std::exchange(worker.needs_orders, false)) {
-      worker.link->Send(OrdersFor(worker, fleet_, *config));
+      worker.link->Send(orders.For(worker));
     }
   }
 }
@@ -228,10 +229,12 @@ void Cluster::Collect(Scrape& scrape) {
     scrape.Gauge("temper_jobs", "Jobs by state.", {{"state", ShortName(state)}}, count);
   }
   std::map<v1::WorkerState, int> workers;
+  int left = 0;
   std::map<std::string, int> gpus = {{"free", 0}, {"busy", 0}, {"unavailable", 0}};
   for (const auto& [name, worker] : fleet_) {
     const v1::Worker view = View(worker);
-    ++workers[view.state()];
+    // One that was stopped on purpose should raise no alert.
+    ++(worker.lost && worker.report.leaving() ? left : workers[view.state()]);
     for (const v1::WorkerDevice& device : view.devices()) {
       if (device.kind() != v1::DEVICE_CUDA) continue;
       const bool offered = view.state() == v1::WORKER_STATE_READY && device.problem().empty();
@@ -246,6 +249,7 @@ void Cluster::Collect(Scrape& scrape) {
     scrape.Gauge("temper_workers", "Workers by state.", {{"state", ShortName(state)}},
                  workers[state]);
   }
+  scrape.Gauge("temper_workers", "Workers by state.", {{"state", "left"}}, left);
   scrape.Distribution("temper_queue_wait_seconds", "Time from queueing to an attempt's start.", {},
                       queue_wait_);
   scrape.Distribution("temper_scheduling_pass_seconds", "Time that a scheduling pass takes.", {},

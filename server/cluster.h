@@ -39,6 +39,9 @@ class Cluster {
   absl::StatusOr<v1::Job> PauseJob(const Caller& caller, const std::string& id);
   absl::StatusOr<v1::Job> ResumeJob(const Caller& caller, const std::string& id, int ranks);
   absl::Status DeleteJob(const Caller& caller, const std::string& id, bool files);
+  // Blocks until a step has been traced, the attempt has ended, or `cancelled` returns true.
+  absl::StatusOr<v1::Profile> ProfileJob(const Caller& caller, const std::string& id,
+                                         const std::function<bool()>& cancelled);
   // The folder that the job wrote, if the team may still use it.
   absl::StatusOr<fs::path> OutputOf(const Caller& caller, const std::string& id);
 

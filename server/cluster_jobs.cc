@@ -15,6 +15,7 @@ constexpr int kMaxPageSize = 500;
 constexpr size_t kMaxPageBytes = 2 << 20;
 constexpr size_t kMaxRequestId = 128;
 constexpr absl::Duration kCancelPatience = absl::Seconds(5);
+constexpr absl::Duration kCancelledCheck = absl::Milliseconds(200);
 
 absl::Status WrongState(const v1::Job& job, std::string_view advice) {
   return absl::FailedPreconditionError(
@@ -135,6 +136,7 @@ absl::StatusOr<v1::Job> Cluster::CreateJob(const Caller& caller,
 absl::StatusOr<v1::Job> Cluster::GetJob(const Caller& caller, const std::string& id) {
   const absl::MutexLock lock(mutex_);
   ABSL_ASSIGN_OR_RETURN(const JobEntry* entry, Find(caller, id));
+  Commit().IgnoreError();  // The loop reports a store that fails, and jobs stay visible meanwhile.
   return View(*entry);
 }
 
@@ -161,6 +163,7 @@ absl::StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const Caller& caller,
   }
 
   const absl::MutexLock lock(mutex_);
+  Commit().IgnoreError();
   const JobTable::ByTicket& jobs = request.state() ? jobs_.InState(request.state()) : jobs_.all();
   v1::ListJobsResponse response;
   size_t bytes = 0;
@@ -237,6 +240,30 @@ absl::StatusOr<v1::Job> Cluster::ResumeJob(const Caller& caller, const std::stri
   return Publish(*entry);
 }
 
+absl::StatusOr<v1::Profile> Cluster::ProfileJob(const Caller& caller, const std::string& id,
+                                                const std::function<bool()>& cancelled) {
+  const absl::MutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(JobEntry * entry, Find(caller, id));
+  if (entry->job().state() != v1::JOB_STATE_RUNNING) {
+    return WrongState(entry->job(), "only a running job can be profiled");
+  }
+  const std::shared_ptr<const v1::Profile> earlier = entry->profile;
+  const std::string task = entry->record.run().task_id();
+  runs_.RequestTrace(*entry);
+  woken_ = true;
+
+  auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    const JobEntry* now = jobs_.Find(id);
+    return now == nullptr || now->profile != earlier || now->record.run().task_id() != task;
+  };
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&settled), kCancelledCheck)) {
+    if (cancelled()) return absl::CancelledError("the call was cancelled");
+  }
+  ABSL_ASSIGN_OR_RETURN(entry, Find(caller, id));
+  if (entry->profile != earlier) return *entry->profile;
+  return WrongState(entry->job(), "its attempt ended before a step was traced");
+}
+
 absl::StatusOr<fs::path> Cluster::OutputOf(const Caller& caller, const std::string& id) {
   v1::JobRecord record;
   {
@@ -266,8 +293,9 @@ absl::Status Cluster::DeleteJob(const Caller& caller, const std::string& id, boo
     const absl::MutexLock lock(mutex_);
     ABSL_ASSIGN_OR_RETURN(JobEntry * entry, Find(caller, id));
     if (IsActive(entry->job().state())) return WrongState(entry->job(), "cancel it first");
-    if (entry->record.has_run())
+    if (entry->record.has_run()) {
       return WrongState(entry->job(), "its processes are still stopping");
+    }
     if (files && entry->record.owns_output()) {
       ABSL_RETURN_IF_ERROR(output.status());
       if (!jobs_.Writers(*output, /*nested=*/true).empty() ||
@@ -311,7 +339,7 @@ absl::StatusOr<v1::JobPlan> Cluster::Ask(const Caller& caller, v1::JobSpec spec,
   };
 
   auto answered = [&] { return !IsActive(entry.job().state()); };
-  while (!mutex_.AwaitWithTimeout(absl::Condition(&answered), absl::Milliseconds(200))) {
+  while (!mutex_.AwaitWithTimeout(absl::Condition(&answered), kCancelledCheck)) {
     if (cancelled()) return absl::CancelledError("the call was cancelled");
   }
   if (entry.job().has_failure()) return FromFailure(entry.job().failure());

@@ -196,20 +196,22 @@ class Problem {
   std::vector<JobEntry*> running_;
 };
 
-v1::Task TaskFor(const JobEntry& entry, int part, const Fleet& fleet, const Config& config) {
+}  // namespace
+
+v1::Task OrderWriter::TaskFor(const JobEntry& entry, int part) {
   const v1::Job& job = entry.job();
   v1::Task task;
   task.set_job_id(job.id());
   *task.mutable_spec() = job.spec();
-  if (!config.open()) {
+  if (!config_.open()) {
     // A team that was removed is left with no folders, so its tasks are refused.
     v1::Task::Confinement& confinement = *task.mutable_confinement();
     confinement.set_team(job.team());
-    if (const auto* team = config.FindTeam(job.team())) {
+    if (const auto* team = config_.FindTeam(job.team())) {
       *confinement.mutable_folders() = team->folders();
     }
-    const auto token = config.hub_tokens.find(job.team());
-    if (token != config.hub_tokens.end() && !entry.record.run().training()) {
+    const auto token = config_.hub_tokens.find(job.team());
+    if (token != config_.hub_tokens.end() && !entry.record.run().training()) {
       confinement.set_hub_token(token->second);
     }
   }
@@ -222,13 +224,13 @@ v1::Task TaskFor(const JobEntry& entry, int part, const Fleet& fleet, const Conf
   } else if (entry.query && entry.query->preview) {
     *task.mutable_preview() = *entry.query->preview;
   } else {
-    *task.mutable_plan() = PlanningFor(fleet, job.spec().resources().device());
+    const auto [planning, is_new] = plannings_.try_emplace(job.spec().resources().device());
+    if (is_new) planning->second = PlanningFor(fleet_, planning->first);
+    *task.mutable_plan() = planning->second;
     if (entry.query) task.mutable_plan()->MergeFrom(entry.query->planning);
   }
   return task;
 }
-
-}  // namespace
 
 void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
               Histogram& queue_wait) {
@@ -245,7 +247,7 @@ void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
   }
 }
 
-v1::Orders OrdersFor(const WorkerEntry& worker, const Fleet& fleet, const Config& config) {
+v1::Orders OrderWriter::For(const WorkerEntry& worker) {
   v1::Orders orders;
   for (const auto& [id, entry] : worker.tasks) {
     const v1::JobRecord::Run& run = entry->record.run();
@@ -253,10 +255,11 @@ v1::Orders OrdersFor(const WorkerEntry& worker, const Fleet& fleet, const Config
     v1::TaskOrder& order = *orders.add_tasks();
     order.set_id(id);
     if (!worker.reported_tasks.contains(id)) {
-      *order.mutable_task() = TaskFor(*entry, part, fleet, config);
+      *order.mutable_task() = TaskFor(*entry, part);
     }
     order.set_pause(run.pause_requested() || !run.yield_reason().empty());
     order.set_kill(run.killing());
+    order.set_traces(run.traces());
     order.set_rendezvous(run.rendezvous());
     order.set_stored_sequence(run.parts(part).stored_sequence());
   }

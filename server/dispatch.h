@@ -13,7 +13,20 @@ namespace temper {
 void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
               Histogram& queue_wait);
 
-v1::Orders OrdersFor(const WorkerEntry& worker, const Fleet& fleet, const Config& config);
+// Writes the orders of one round. The fleet must not change meanwhile.
+class OrderWriter {
+ public:
+  OrderWriter(const Fleet& fleet, const Config& config) : fleet_(fleet), config_(config) {}
+  v1::Orders For(const WorkerEntry& worker);
+
+ private:
+  v1::Task TaskFor(const JobEntry& entry, int part);
+
+  const Fleet& fleet_;
+  const Config& config_;
+  // Each takes a look at every device, so it is found once.
+  std::map<v1::Device, v1::RankTask::Planning> plannings_;
+};
 
 }  // namespace temper
 

@@ -70,13 +70,22 @@ absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
   return target;
 }
 
-absl::Status SendResults(const fs::path& output,
+absl::Status SendResults(const fs::path& output, const std::string& file,
                          const std::function<bool(const v1::FileChunk&)>& write) {
   if (std::error_code ignored; !fs::is_directory(output, ignored)) {
     return absl::FailedPreconditionError(absl::StrCat("the controller cannot see ", output.string(),
                                                       "; it was removed, or is not shared"));
   }
-  for (const char* name : {"metrics.jsonl", "model"}) {
+  if (!file.empty()) {
+    std::error_code error;
+    const fs::path real = fs::canonical(output / file, error);
+    if (error || !IsUnder(real, {output.string()}) || !fs::is_regular_file(real, error)) {
+      return WithField(
+          absl::NotFoundError(absl::StrCat(file, " is no file in the job's output.dir")), "file");
+    }
+    return SendTree(output, real.lexically_relative(output), write);
+  }
+  for (const char* name : {"metrics.jsonl", "report.html", "adapter", "model"}) {
     ABSL_RETURN_IF_ERROR(SendTree(output, name, write));
   }
   return absl::OkStatus();

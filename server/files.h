@@ -15,8 +15,9 @@ absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
                                        const std::function<bool(v1::UploadFilesRequest*)>& read,
                                        const std::function<bool()>& cancelled);
 
-// Sends the results in an output folder. Symbolic links are passed over.
-absl::Status SendResults(const fs::path& output,
+// Sends the results in an output folder or, unless it is empty, only `file`, which is absolute or
+// relative to the folder. Symbolic links are passed over.
+absl::Status SendResults(const fs::path& output, const std::string& file,
                          const std::function<bool(const v1::FileChunk&)>& write);
 
 }  // namespace temper

@@ -80,6 +80,13 @@ class JobService final : public v1::JobService::Service {
     return AsLongCall(context, [&](auto&) { return Logs(*context, *request, *writer); });
   }
 
+  Status ProfileJob(ServerContext* context, const v1::ProfileJobRequest* request,
+                    v1::Profile* profile) override {
+    return AsLongCall(context, [&](auto& who) {
+      return Into(profile, cluster_.ProfileJob(who, request->id(), Cancelled(context)));
+    });
+  }
+
   Status PlanJob(ServerContext* context, const v1::PlanJobRequest* request,
                  v1::JobPlan* plan) override {
     return AsLongCall(context, [&](auto& who) {
@@ -123,7 +130,8 @@ class JobService final : public v1::JobService::Service {
                      ServerWriter<v1::FileChunk>* writer) override {
     return AsLongCall(context, [&](auto& who) -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const fs::path output, cluster_.OutputOf(who, request->id()));
-      return SendResults(output, [&](const v1::FileChunk& chunk) { return writer->Write(chunk); });
+      auto write = [&](const v1::FileChunk& chunk) { return writer->Write(chunk); };
+      return SendResults(output, request->file(), write);
     });
   }
 

@@ -45,9 +45,22 @@ std::string WhatRuns(const JobEntry& entry) {
   if (!run.yield_reason().empty()) return "saving, " + run.yield_reason();
   if (!entry.watch.ranks.empty()) {
     const v1::RankPhase phase = entry.watch.ranks.begin()->second.status().phase();
-    if (phase != v1::RANK_PHASE_UNSPECIFIED) return ShortName(phase);
+    // Phases come once a second, so one may be older than the news that the ranks have started.
+    const v1::RankPhase stale = run.started() ? v1::RANK_PHASE_LOADING : v1::RANK_PHASE_UNSPECIFIED;
+    if (phase > stale) return ShortName(phase);
   }
   return run.started() ? "training" : "starting";
+}
+
+std::string Success(const v1::Job& job) {
+  std::string text = DescribeResults(job.model_dir(), job.adapter_dir());
+  if (job.stopped_early()) {
+    absl::StrAppend(&text, "; training stopped early, at step ", job.progress().step());
+  }
+  if (job.exported_step() != 0 && job.exported_step() != job.progress().step()) {
+    absl::StrAppend(&text, "; it is from step ", job.exported_step(), ", which evaluated best");
+  }
+  return text;
 }
 
 std::string Status(const JobEntry& entry) {
@@ -66,7 +79,7 @@ std::string Status(const JobEntry& entry) {
     case v1::JOB_STATE_FAILED:
       return job.failure().message();
     case v1::JOB_STATE_SUCCEEDED:
-      return "the model is in " + job.model_dir();
+      return Success(job);
     default:
       return absl::StrCat(ShortName(job.state()), " at step ", job.progress().step());
   }

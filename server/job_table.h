@@ -35,6 +35,8 @@ struct JobEntry {
   // The rest does not outlast the process.
   std::optional<Query> query;
   scheduler::Wait wait = scheduler::Wait::kDevicesInUse;
+  // The newest. Each has an address of its own, by which a caller tells that one has come.
+  std::shared_ptr<const v1::Profile> profile;
   // What the current run has reported. Times are Cluster's.
   struct Watch {
     v1::PrepareProgress progress;

@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "common/program.h"
 #include "server/cluster.h"
+#include "server/rpc_metrics.h"
 #include "server/rpc_server.h"
 
 namespace temper {
@@ -32,14 +33,18 @@ absl::Status Serve(const Flags& flags) {
   ABSL_ASSIGN_OR_RETURN(const auto access, Access::Open(flags.config, state_dir, *store));
   ABSL_ASSIGN_OR_RETURN(const auto cluster,
                         Cluster::Open(*store, *access, flags.policy, state_dir / "files"));
+  RpcMetrics calls;
   std::unique_ptr<MetricsServer> metrics;
   if (!flags.metrics_listen.empty()) {
-    auto collect = [&](Scrape& scrape) { cluster->Collect(scrape); };
+    auto collect = [&](Scrape& scrape) {
+      cluster->Collect(scrape);
+      calls.Collect(scrape);
+    };
     ABSL_ASSIGN_OR_RETURN(
         metrics, MetricsServer::Start(flags.metrics_listen, flags.public_metrics, collect));
   }
-  ABSL_ASSIGN_OR_RETURN(const auto server,
-                        RpcServer::Start(flags.listen, flags.insecure, *cluster, *access, *store));
+  ABSL_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags.listen, flags.insecure, *cluster,
+                                                            *access, *store, calls));
   if (metrics) std::cout << "metrics on " << metrics->address() << "\n";
   std::cout << "listening on " << server->address() << "\n" << std::flush;
 

@@ -11,6 +11,7 @@
 #include "grpcpp/server_builder.h"
 #include "health.pb.h"
 #include "server/job_service.h"
+#include "server/rpc_metrics.h"
 #include "temper/v1/worker_service.grpc.pb.h"
 
 namespace temper {
@@ -123,7 +124,7 @@ class GrpcServer final : public RpcServer {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
-  absl::Status Listen(const std::string& address, const Config& config) {
+  absl::Status Listen(const std::string& address, const Config& config, RpcMetrics& calls) {
     ABSL_ASSIGN_OR_RETURN(const auto credentials, Credentials(config));
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -134,6 +135,7 @@ class GrpcServer final : public RpcServer {
     builder.AddListeningPort(address, credentials, &port);
     builder.RegisterService(jobs_.get());
     builder.RegisterService(&workers_);
+    calls.Watch(builder);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     // Otherwise two controllers could share a port, each getting some of the calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -166,7 +168,8 @@ class GrpcServer final : public RpcServer {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
                                                             bool insecure, Cluster& cluster,
-                                                            Access& access, Store& store) {
+                                                            Access& access, Store& store,
+                                                            RpcMetrics& calls) {
   const std::shared_ptr<const Config> config = access.config();
   if (!IsLocalAddress(address) && !insecure && (config->open() || !config->file.has_tls())) {
     return absl::InvalidArgumentError(
@@ -175,7 +178,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& a
                      "trusted network"));
   }
   auto server = std::make_unique<GrpcServer>(cluster, access, store);
-  ABSL_RETURN_IF_ERROR(server->Listen(address, *config));
+  ABSL_RETURN_IF_ERROR(server->Listen(address, *config, calls));
   return server;
 }
 

@@ -11,6 +11,7 @@ namespace temper {
 
 class Access;
 class Cluster;
+class RpcMetrics;
 class Store;
 
 // Serves JobService, WorkerService, health and reflection until it is destroyed.
@@ -19,7 +20,7 @@ class RpcServer {
   // Refuses an address that other hosts can reach unless there are TLS and teams, or `insecure`.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address, bool insecure,
                                                           Cluster& cluster, Access& access,
-                                                          Store& store);
+                                                          Store& store, RpcMetrics& calls);
   virtual ~RpcServer() = default;
   // With the port that it got.
   virtual const std::string& address() const = 0;

@@ -99,6 +99,11 @@ void Runs::RequestYield(JobEntry& entry, const std::string& reason) {
   Changed(entry);
 }
 
+void Runs::RequestTrace(JobEntry& entry) {
+  entry.record.mutable_run()->set_traces(entry.record.run().traces() + 1);
+  Changed(entry);
+}
+
 void Runs::Cancel(JobEntry& entry) {
   if (!entry.record.has_run()) return;
   entry.record.mutable_run()->set_cancelled(true);
@@ -142,6 +147,13 @@ void Runs::ApplyEvent(JobEntry& entry, const v1::TaskEvent& event) {
   if (event.has_example() && entry.query) entry.query->examples.push_back(event.example());
   if (entry.record.run().cancelled()) return;  // The event that says so stays the job's last.
   if (event.has_warning()) Warn(entry, event.warning());
+  if (event.has_profile()) entry.profile = std::make_shared<const v1::Profile>(event.profile());
+  if (event.has_initial_eval_loss()) {
+    job.mutable_progress()->set_initial_eval_loss(event.initial_eval_loss());
+    job.mutable_progress()->set_eval_loss(event.initial_eval_loss());
+    detail.set_initial_eval_loss(event.initial_eval_loss());
+    jobs_.AddEvent(entry, detail);
+  }
   if (event.has_step()) {
     // The first step also pays for warm-up, so the second replaces it.
     const bool early =
@@ -151,6 +163,9 @@ void Runs::ApplyEvent(JobEntry& entry, const v1::TaskEvent& event) {
                                         : 0.9 * entry.record.step_seconds() + 0.1 * seconds);
     job.mutable_progress()->set_step(event.step().step());
     *job.mutable_progress()->mutable_last_step() = event.step();
+    if (event.step().has_eval_loss()) {
+      job.mutable_progress()->set_eval_loss(event.step().eval_loss());
+    }
     *detail.mutable_step() = event.step();
     jobs_.AddEvent(entry, detail);
   }
@@ -167,12 +182,16 @@ void Runs::ApplyEvent(JobEntry& entry, const v1::TaskEvent& event) {
   }
 }
 
-void Runs::ApplyStarted(JobEntry& entry, const v1::RankEvent::Started& started) {
-  entry.record.mutable_run()->set_started(true);
+void Runs::ClaimOutput(JobEntry& entry) {
   for (JobEntry* writer : jobs_.Writers(entry.record.output_path())) {
     writer->record.set_owns_output(writer == &entry);
     jobs_.Touch(*writer);
   }
+}
+
+void Runs::ApplyStarted(JobEntry& entry, const v1::RankEvent::Started& started) {
+  entry.record.mutable_run()->set_started(true);
+  ClaimOutput(entry);
   v1::Attempt& attempt = entry.attempt();
   attempt.set_device_name(started.device_name());
   attempt.set_resumed_step(started.resumed_step());
@@ -364,8 +383,13 @@ void Runs::CloseAttempt(JobEntry& entry, const Run& run) {
   jobs_.AddEvent(entry, event);
 
   if (attempt.outcome() == v1::ATTEMPT_OUTCOME_SUCCEEDED) {
-    entry.mutable_job().set_model_dir(run.finished().model_dir());
-    entry.mutable_job().mutable_progress()->set_step(run.finished().step());
+    ClaimOutput(entry);  // An attempt that finds the results already there never starts.
+    v1::Job& job = entry.mutable_job();
+    job.set_model_dir(run.finished().model_dir());
+    job.set_adapter_dir(run.finished().adapter_dir());
+    job.set_exported_step(run.finished().exported_step());
+    job.set_stopped_early(run.finished().stopped_early());
+    job.mutable_progress()->set_step(run.finished().step());
     jobs_.SetState(entry, v1::JOB_STATE_SUCCEEDED);
   } else if (!attempt.has_failure() || Retry(entry, attempt.failure())) {
     jobs_.SetState(entry, run.pause_requested() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_QUEUED);

@@ -43,6 +43,7 @@ class Runs {
   void RequestPause(JobEntry& entry);
   // `reason` continues "saving, ".
   void RequestYield(JobEntry& entry, const std::string& reason);
+  void RequestTrace(JobEntry& entry);
   // Kills the run, if there is one. Its end leaves the job's state alone.
   void Cancel(JobEntry& entry);
 
@@ -59,6 +60,7 @@ class Runs {
   // Stores the run, and sends its workers new orders.
   void Changed(JobEntry& entry);
   void ApplyEvent(JobEntry& entry, const v1::TaskEvent& event);
+  void ClaimOutput(JobEntry& entry);
   void ApplyStarted(JobEntry& entry, const v1::RankEvent::Started& started);
   void CheckDeadlines(JobEntry& entry);
   void Fail(JobEntry& entry, const v1::Failure& failure, std::optional<int> rank);

@@ -1,4 +1,6 @@
 temper_library(temper_gpus SOURCES gpus.cc DEPS temper_common wheel::cuda_headers ${CMAKE_DL_LIBS})
+temper_library(temper_report
+  SOURCES report.cc report_chart.cc report_page.cc DEPS temper_common absl::str_format absl::time)
 temper_program(temper-worker
   SOURCES link.cc main.cc supervisor.cc task.cc work.cc
-  DEPS temper_gpus temper_grpc temper_flags)
+  DEPS temper_gpus temper_report temper_grpc temper_flags)

@@ -13,8 +13,6 @@ namespace {
 
 constexpr int64_t kEventBytesPerReport = 1 << 20;
 
-std::string IdOf(const Gpu& gpu) { return absl::StrCat("gpu", gpu.index); }
-
 int Cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -88,17 +86,19 @@ void Supervisor::Start(const v1::TaskOrder& order) {
   // A task that was only just killed may still have the devices.
   std::vector<std::shared_ptr<Task>> before;
   for (const std::string& device : task->devices()) {
-    const auto gpu = std::ranges::find(gpus_, device, IdOf);
+    const auto gpu = std::ranges::find(gpus_, device, &Gpu::id);
     if (gpu != gpus_.end()) placement.gpus.push_back(gpu->uuid);
     for (const Entry& other : entries_) {
       if (std::ranges::count(other.task->devices(), device) > 0) before.push_back(other.task);
     }
   }
-  auto run = [task, id = order.id(), placement, before]() mutable {
+  auto run = [this, task, id = order.id(), placement, before]() mutable {
     while (!std::ranges::all_of(before, &Task::ended)) absl::SleepFor(absl::Milliseconds(20));
     before.clear();
     ABSL_LOG(INFO) << (task->spec().has_train() ? "training " : "preparing ") << id;
     DoWork(*task, std::move(placement));
+    task->LeaveReport();
+    if (task->failed_to_save()) ++failed_saves_;
     ABSL_LOG(INFO) << id << " has ended";
     task->End();
   };
@@ -126,6 +126,7 @@ void Supervisor::Apply(const v1::Orders& orders) {
 void Supervisor::SetGpus(std::vector<Gpu> gpus) {
   const absl::MutexLock lock(mutex_);
   gpus_ = std::move(gpus);
+  for (const Entry& entry : entries_) entry.task->NoteGpus(gpus_);
 }
 
 void Supervisor::Leave() {
@@ -169,7 +170,7 @@ v1::WorkerReport Supervisor::Report() {
     return device;
   };
   for (const Gpu& gpu : gpus_) {
-    v1::WorkerDevice& device = *add_device(IdOf(gpu), v1::DEVICE_CUDA);
+    v1::WorkerDevice& device = *add_device(gpu.id(), v1::DEVICE_CUDA);
     device.set_name(gpu.name);
     device.set_memory_bytes(gpu.memory_bytes);
     device.set_problem(gpu.fault);
@@ -198,7 +199,9 @@ void Supervisor::Collect(Scrape& scrape) const {
   for (const Entry& entry : entries_) {
     if (!entry.forgotten && !entry.task->ended()) entry.task->Collect(scrape);
   }
-  for (const Gpu& gpu : gpus_) CollectGpu(gpu, HolderOf(IdOf(gpu)), scrape);
+  for (const Gpu& gpu : gpus_) CollectGpu(gpu, HolderOf(gpu.id()), scrape);
+  scrape.Counter("temper_checkpoint_failures_total", "Saves that failed on this worker.", {},
+                 failed_saves_);
 }
 
 }  // namespace temper

@@ -1,6 +1,7 @@
 #ifndef TEMPER_WORKER_SUPERVISOR_H_
 #define TEMPER_WORKER_SUPERVISOR_H_
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <string>
@@ -61,6 +62,7 @@ class Supervisor {
 
   const WorkerOptions options_;
   const std::string instance_;
+  std::atomic<int> failed_saves_ = 0;
 
   absl::Mutex news_mutex_;  // Taken last, also by tasks that hold their own.
   bool news_ ABSL_GUARDED_BY(news_mutex_) = false;

@@ -1,5 +1,6 @@
 #include "worker/task.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "common/text.h"
@@ -27,6 +28,7 @@ std::vector<std::string> Task::devices() const {
 void Task::Order(const v1::TaskOrder& order) {
   if (order.kill()) Kill();
   if (order.pause()) Pause();
+  traces_ = order.traces();
   const absl::MutexLock lock(mutex_);
   if (!order.rendezvous().empty()) rendezvous_ = order.rendezvous();
   while (!events_.empty() && events_.front().sequence() <= order.stored_sequence()) {
@@ -90,6 +92,7 @@ void Task::Emit(v1::TaskEvent event) {
     supervised_tokens_ += event.step().supervised_tokens();
     if (event.step().has_eval_loss()) eval_loss_ = event.step().eval_loss();
   }
+  if (event.has_initial_eval_loss()) eval_loss_ = event.initial_eval_loss();
   event.set_sequence(++last_sequence_);
   events_.push_back(std::move(event));
   changed_();
@@ -145,6 +148,27 @@ void Task::RankEnded(int rank) {
   ranks_.erase(rank);
 }
 
+void Task::NoteGpus(const std::vector<Gpu>& gpus) {
+  const absl::MutexLock lock(mutex_);
+  const auto first = ranks_.find(0);
+  if (!last_step_ || first == ranks_.end()) return;
+  if (first->second.status.phase() != v1::RANK_PHASE_EXPORTING) gpu_history_.Add(devices(), gpus);
+}
+
+void Task::LeaveReport() {
+  absl::ReleasableMutexLock lock(mutex_);
+  const v1::TaskReport outcome = report_;
+  const GpuHistory gpus = gpu_history_;
+  lock.Release();
+  const absl::Status status = WriteReport(spec_, outcome, gpus);
+  if (!status.ok()) Warn(std::string(status.message()));
+}
+
+bool Task::failed_to_save() const {
+  const absl::MutexLock lock(mutex_);
+  return absl::StrContains(report_.failure().message(), "cannot save the checkpoint");
+}
+
 void Task::End() {
   const absl::MutexLock lock(mutex_);
   ranks_.clear();
@@ -162,6 +186,14 @@ void Task::Collect(Scrape& scrape) const {
                    {{"job_id", spec_.job_id()}, {"rank", absl::StrCat(number)}, {"pool", pool}},
                    bytes);
     }
+    for (const auto& [on, seconds] : rank.status.wait_seconds()) {
+      scrape.Counter("temper_rank_wait_seconds_total", "Time that compute waited, by cause.",
+                     {{"job_id", spec_.job_id()}, {"rank", absl::StrCat(number)}, {"on", on}},
+                     seconds);
+    }
+  }
+  if (eval_loss_) {
+    scrape.Gauge("temper_job_eval_loss", "The last evaluation's loss.", job, *eval_loss_);
   }
   if (!last_step_) return;
   const v1::StepMetrics& step = *last_step_;
@@ -178,9 +210,6 @@ void Task::Collect(Scrape& scrape) const {
   if (step.has_mfu()) {
     scrape.Gauge("temper_job_mfu_ratio", "The model's FLOP/s over the GPUs' peak.", job,
                  step.mfu());
-  }
-  if (eval_loss_) {
-    scrape.Gauge("temper_job_eval_loss", "The last evaluation's loss.", job, *eval_loss_);
   }
 }
 

@@ -12,6 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/metrics.h"
 #include "temper/v1/task.pb.h"
+#include "worker/report.h"
 
 namespace temper {
 
@@ -38,11 +39,15 @@ class Task {
   void Resend();
   bool ended() const { return ended_; }
   void Collect(Scrape& scrape) const;
+  // Keeps, for report.html, what this task's GPUs do between its first step and its export.
+  void NoteGpus(const std::vector<Gpu>& gpus);
 
   // For the task's thread.
 
   bool killed() const { return killed_; }
   bool paused() const { return paused_; }
+  // How many traces have been asked for.
+  int traces() const { return traces_; }
   // Empty until rank 0's is known.
   std::string rendezvous() const;
   // Changes the report, and has it sent soon if `urgent`.
@@ -55,6 +60,9 @@ class Task {
   // Notes that the rank is alive and, if `status` is given, what it does.
   void Heard(int rank, const v1::RankStatus* status);
   void RankEnded(int rank);
+  // Writes report.html, or warns that it cannot.
+  void LeaveReport();
+  bool failed_to_save() const;
   void End();
   std::string Clean(const std::string& text) const;
 
@@ -70,6 +78,7 @@ class Task {
   std::atomic<bool> killed_ = false;
   std::atomic<bool> paused_ = false;
   std::atomic<bool> ended_ = false;
+  std::atomic<int> traces_ = 0;
 
   mutable absl::Mutex mutex_;
   v1::TaskReport report_ ABSL_GUARDED_BY(mutex_);
@@ -82,6 +91,7 @@ class Task {
   int64_t dropped_lines_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<v1::StepMetrics> last_step_ ABSL_GUARDED_BY(mutex_);
   std::optional<double> eval_loss_ ABSL_GUARDED_BY(mutex_);
+  GpuHistory gpu_history_ ABSL_GUARDED_BY(mutex_);
   int64_t tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t supervised_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
 };

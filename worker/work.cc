@@ -40,8 +40,11 @@ absl::Status Confine(const v1::Task& task, StageOptions& options) {
   options.allowed_roots.assign(team.folders().begin(), team.folders().end());
   ABSL_RETURN_IF_ERROR(CheckPaths(task.spec(), options.allowed_roots));
   ABSL_RETURN_IF_ERROR(CheckLinks(task.spec().output().dir(), options.allowed_roots, "output.dir"));
-  if (const std::string& source = task.spec().model().source(); source.starts_with('/')) {
-    ABSL_RETURN_IF_ERROR(CheckLinks(source, options.allowed_roots, "model.source"));
+  const v1::ModelSpec& model = task.spec().model();
+  for (const auto& [field, dir] :
+       {std::pair("model.source", model.source()), std::pair("model.adapter", model.adapter())}) {
+    if (!dir.starts_with('/')) continue;
+    ABSL_RETURN_IF_ERROR(CheckLinks(dir, options.allowed_roots, field));
   }
   options.cache_dir = fs::absolute(options.cache_dir) / "teams" / team.team();
   Environment& environment = options.prepare_environment;
@@ -140,6 +143,7 @@ class Ranks {
     std::string last_line;
     bool knows_rendezvous = false;
     bool knows_pause = false;
+    int traces = 0;
     // It has sent its last message, or we have killed it: its end needs no explaining.
     bool done = false;
   };
@@ -184,7 +188,11 @@ class Ranks {
     v1::TaskEvent forwarded;
     if (event.has_step()) *forwarded.mutable_step() = event.step();
     if (event.has_checkpoint()) *forwarded.mutable_checkpoint() = event.checkpoint();
-    if (event.has_step() || event.has_checkpoint()) return task_.Emit(std::move(forwarded));
+    if (event.has_profile()) *forwarded.mutable_profile() = event.profile();
+    if (event.has_initial_eval_loss()) forwarded.set_initial_eval_loss(event.initial_eval_loss());
+    if (forwarded.event_case() != v1::TaskEvent::EVENT_NOT_SET) {
+      return task_.Emit(std::move(forwarded));
+    }
     task_.Update([&](v1::TaskReport& report) {
       if (event.has_rendezvous()) report.set_rendezvous(event.rendezvous());
       if (event.has_started()) *report.mutable_started() = event.started();
@@ -205,6 +213,11 @@ class Ranks {
     }
     if (task_.paused() && !std::exchange(rank.knows_pause, true)) {
       command.mutable_pause();
+      rank.child->SendFrame(command.SerializeAsString());
+    }
+    if (const int traces = task_.traces(); rank.number == 0 && traces > rank.traces) {
+      rank.traces = traces;
+      command.mutable_trace();
       rank.child->SendFrame(command.SerializeAsString());
     }
   }

@@ -1,5 +1,7 @@
 #include "client/cli/client.h"
 
+#include <fcntl.h>
+
 #include "absl/time/clock.h"
 #include "common/text.h"
 #include "common/transfer.h"
@@ -149,6 +151,11 @@ absl::Status Client::DeleteJob(const std::string& id, bool files) const {
   return caller_->Call(&Stub::DeleteJob, request, Style::kOnceWithoutDeadline).status();
 }
 
+absl::StatusOr<v1::Profile> Client::ProfileJob(const std::string& id) const {
+  return caller_->Call(&Stub::ProfileJob, ForJob<v1::ProfileJobRequest>(id),
+                       Style::kOnceWithoutDeadline);
+}
+
 absl::Status Client::WatchJob(const std::string& id, const Sink<v1::JobEvent>& sink,
                               const Persist& persist) const {
   return caller_->Follow(&Stub::WatchJob, ForJob<v1::WatchJobRequest>(id), sink, persist);
@@ -210,6 +217,19 @@ absl::Status Client::Download(const std::string& id, const fs::path& dir) const 
   }
   ABSL_RETURN_IF_ERROR(caller_->Explain(reader->Finish()));
   return receiver.Publish(dir);
+}
+
+absl::Status Client::DownloadFile(const std::string& id, const std::string& file,
+                                  const fs::path& copy) const {
+  const Fd fd(open(copy.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!fd.valid()) return absl::ErrnoToStatus(errno, "cannot create " + copy.string());
+  auto request = ForJob<v1::DownloadJobRequest>(id);
+  request.set_file(file);
+  absl::Status status;
+  auto write = [&](const v1::FileChunk& chunk) { status.Update(WriteAll(fd, chunk.data())); };
+  status.Update(caller_->Read(&Stub::DownloadJob, request, write));
+  if (!status.ok()) unlink(copy.c_str());
+  return status;
 }
 
 absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers() const {

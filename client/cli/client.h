@@ -30,6 +30,7 @@ class Client {
   absl::StatusOr<v1::Job> PauseJob(const std::string& id) const;
   absl::StatusOr<v1::Job> ResumeJob(const std::string& id, int ranks) const;
   absl::Status DeleteJob(const std::string& id, bool files) const;
+  absl::StatusOr<v1::Profile> ProfileJob(const std::string& id) const;
   absl::Status WatchJob(const std::string& id, const Sink<v1::JobEvent>& sink,
                         const Persist& persist) const;
   absl::Status StreamLogs(const std::string& id, bool follow, const Sink<v1::LogLine>& sink,
@@ -44,6 +45,9 @@ class Client {
   absl::StatusOr<fs::path> Upload(const fs::path& base, const std::vector<fs::path>& files) const;
   // Creates `dir` only once it is whole.
   absl::Status Download(const std::string& id, const fs::path& dir) const;
+  // Copies one file of the job's output.dir to a new file.
+  absl::Status DownloadFile(const std::string& id, const std::string& file,
+                            const fs::path& copy) const;
 
   absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const;
   absl::StatusOr<v1::Worker> SetDrained(const std::string& name, bool drained) const;

@@ -155,6 +155,23 @@ absl::Status DownloadCommand(const Arguments& arguments) {
   return Print(arguments, job, [&](const v1::Job&) { return dir.string() + "\n"; });
 }
 
+absl::Status ProfileCommand(const Arguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect(arguments.controller));
+  if (fs::exists(arguments.trace)) {
+    return absl::AlreadyExistsError(arguments.trace + " exists; name a new file with --trace");
+  }
+  Display display;
+  display.Status("tracing the next step", /*minor=*/false);
+  absl::StatusOr<v1::Profile> profile = client.ProfileJob(arguments.subject);
+  display.Clear();
+  if (profile.ok() && !arguments.trace.empty()) {
+    ABSL_RETURN_IF_ERROR(
+        client.DownloadFile(arguments.subject, profile->trace_path(), arguments.trace));
+    profile->set_trace_path(ToValidUtf8(fs::absolute(arguments.trace).string()));
+  }
+  return Print(arguments, profile, RenderProfile);
+}
+
 absl::Status WorkersCommand(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect(arguments.controller));
   return Print(arguments, client.ListWorkers(), RenderWorkers);

@@ -30,6 +30,7 @@ struct Arguments {
   int64_t rows = 3;
   int step = 0;
   std::string dir;
+  std::string trace;
 
   std::string request_id;
   bool upload = false;
@@ -57,6 +58,7 @@ absl::Status PauseCommand(const Arguments& arguments);
 absl::Status ResumeCommand(const Arguments& arguments);
 absl::Status DeleteCommand(const Arguments& arguments);
 absl::Status DownloadCommand(const Arguments& arguments);
+absl::Status ProfileCommand(const Arguments& arguments);
 
 absl::Status WorkersCommand(const Arguments& arguments);
 absl::Status DrainCommand(const Arguments& arguments);

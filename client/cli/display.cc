@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/cli/render.h"
 #include "common/job.h"
@@ -40,6 +41,9 @@ void Display::Show(const v1::JobEvent& event) {
     Say(RenderAttempt(event.attempt()));
   }
   if (event.has_checkpoint()) Say(absl::StrCat("saved step ", event.checkpoint().step()));
+  if (event.has_initial_eval_loss()) {
+    Say(absl::StrFormat("before training  eval %.4f", event.initial_eval_loss()));
+  }
   if (!IsActive(event.state())) return Clear();
 
   const v1::JobProgress& progress = event.progress();

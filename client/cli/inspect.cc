@@ -161,9 +161,10 @@ absl::Status ExportCommand(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const v1::RankEvent answer, RunRank(task, stages.options, stages.listener));
   stages.display.Clear();
   const v1::RankEvent::Finished& result = answer.finished();
-  std::cout << (arguments.json ? ToJson(result, /*indent=*/true)
-                               : absl::StrCat("the model of step ", result.step(), " is in ",
-                                              result.model_dir()))
+  std::cout << (arguments.json
+                    ? ToJson(result, /*indent=*/true)
+                    : absl::StrCat("step ", result.step(), ": ",
+                                   DescribeResults(result.model_dir(), result.adapter_dir())))
             << "\n";
   return absl::OkStatus();
 }

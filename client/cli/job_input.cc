@@ -154,6 +154,7 @@ absl::StatusOr<v1::JobSpec> ReadClusterJob(const Arguments& arguments, const Cli
         (team.home() / file.relative_output).lexically_normal().string());
   }
   ABSL_RETURN_IF_ERROR(uploader.Move("model.source", *spec.mutable_model()->mutable_source()));
+  ABSL_RETURN_IF_ERROR(uploader.Move("model.adapter", *spec.mutable_model()->mutable_adapter()));
   v1::DataSpec& data = *spec.mutable_data();
   for (std::string& path : *data.mutable_train()) {
     ABSL_RETURN_IF_ERROR(uploader.Move("data.train", path));

@@ -121,8 +121,11 @@ class CommandLine {
         .add_option("--ranks", arguments_.ranks, "Default: as before");
     Add(app_, "delete", "ID", "Forget a job that has stopped", DeleteCommand)
         .add_flag("--files", arguments_.files, "Also remove its output.dir");
-    Add(app_, "download", "ID", "Fetch a job's model and metrics", DownloadCommand)
+    Add(app_, "download", "ID", "Fetch a job's model, metrics and report", DownloadCommand)
         .add_option("-o,--dir", arguments_.dir, "A new folder. Default: the job's id");
+    Add(app_, "profile", "ID", "Trace a running job's next step, and say where its time goes",
+        ProfileCommand)
+        .add_option("-o,--trace", arguments_.trace, "Also fetch the trace into this new file");
   }
 
   void AddOperatorCommands() {

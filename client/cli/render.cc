@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "common/job.h"
 #include "common/text.h"
@@ -15,6 +16,9 @@ namespace temper {
 namespace {
 
 constexpr int kHistogramWidth = 40;
+constexpr int kProfileRows = 15;
+// A kernel's name spells out its template arguments.
+constexpr size_t kLongestProfileName = 70;
 
 std::string Percent(double ratio) { return absl::StrFormat("%.1f%%", 100 * ratio); }
 
@@ -28,8 +32,9 @@ class Table {
  public:
   void Add(std::vector<std::string> cells) {
     widths_.resize(std::max(widths_.size(), cells.size()));
-    for (size_t i = 0; i + 1 < cells.size(); ++i)
+    for (size_t i = 0; i + 1 < cells.size(); ++i) {
       widths_[i] = std::max(widths_[i], cells[i].size());
+    }
     rows_.push_back(std::move(cells));
   }
 
@@ -103,6 +108,32 @@ void AddRehearsal(const v1::Rehearsal& rehearsal, Table& table) {
                         FormatBytes(rehearsal.memory().total_bytes()), " planned")});
 }
 
+std::string Milliseconds(double seconds) { return absl::StrFormat("%10.2f", 1000 * seconds); }
+
+// The longest entries, and the rest as one.
+std::string ProfileTable(const char* heading,
+                         const google::protobuf::RepeatedPtrField<v1::Profile::Entry>& entries) {
+  if (entries.empty()) return "";
+  std::vector<v1::Profile::Entry> rows;
+  for (const v1::Profile::Entry& entry : entries) {
+    if (std::ssize(rows) <= kProfileRows) {
+      rows.push_back(entry);
+      continue;
+    }
+    v1::Profile::Entry& rest = rows.back();
+    rest.set_name(Plural(entries.size() - kProfileRows, "other"));
+    rest.set_calls(rest.calls() + entry.calls());
+    rest.set_seconds(rest.seconds() + entry.seconds());
+  }
+  Table table;
+  table.Add({"        MS", "    CALLS", heading});
+  for (const v1::Profile::Entry& row : rows) {
+    table.Add({Milliseconds(row.seconds()), absl::StrFormat("%9s", FormatCount(row.calls())),
+               row.name().substr(0, kLongestProfileName)});
+  }
+  return table.Text() + "\n";
+}
+
 }  // namespace
 
 std::string Printable(std::string_view text) {
@@ -124,6 +155,11 @@ std::string RenderPlan(const v1::JobPlan& plan) {
                                    " parameters, ", ShortName(spec.training().precision()), " on ",
                                    Plural(spec.resources().ranks(),
                                           ShortName(spec.resources().device()) + " rank"))});
+  if (spec.has_lora()) {
+    table.Add(
+        {"LoRA", absl::StrCat("rank ", spec.lora().rank(), ", alpha ", spec.lora().alpha(), ", ",
+                              FormatCount(plan.trainable_parameters()), " trainable parameters")});
+  }
   std::string rows =
       absl::StrCat(FormatCount(plan.rows_read()), " read, ", FormatCount(plan.rows_kept()),
                    " kept, ", FormatCount(plan.rows_dropped()), " dropped");
@@ -177,6 +213,32 @@ std::string RenderExample(const v1::PreviewExample& example, bool colour) {
   return text + "\n";
 }
 
+std::string RenderProfile(const v1::Profile& profile) {
+  Table parts;
+  parts.Add({"        MS", "    SHARE", absl::StrCat("PART OF STEP ", profile.step())});
+  for (const v1::Profile::Entry& part : profile.parts()) {
+    const double share = profile.seconds() > 0 ? part.seconds() / profile.seconds() : 0;
+    parts.Add({Milliseconds(part.seconds()), absl::StrFormat("%9s", Percent(share)),
+               absl::StrReplaceAll(part.name(), {{"_", " "}})});
+  }
+  Table verdict;
+  verdict.Add({"Step", absl::StrFormat("%.2f ms", 1000 * profile.seconds())});
+  verdict.Add({"Largest loss", profile.largest_loss().empty()
+                                   ? "none that a setting could remove"
+                                   : absl::StrReplaceAll(profile.largest_loss(), {{"_", " "}})});
+  if (!profile.advice().empty()) verdict.Add({"Advice", profile.advice()});
+  if (const int rank = profile.lagging_rank();
+      profile.has_lagging_rank() && rank < profile.rank_seconds_size()) {
+    verdict.Add({"Lagging", absl::StrFormat("rank %d worked for %.2f ms, and the fastest for %.2f",
+                                            rank, 1000 * profile.rank_seconds(rank),
+                                            1000 * std::ranges::min(profile.rank_seconds()))});
+  }
+  verdict.Add({"Trace", profile.trace_path() + ", which Perfetto opens"});
+  return absl::StrCat(ProfileTable("HOST OPERATION", profile.host_operations()),
+                      ProfileTable("GPU KERNEL", profile.gpu_kernels()), parts.Text(), "\n",
+                      verdict.Text());
+}
+
 std::string RenderProgress(const v1::JobProgress& progress) {
   std::string text = absl::StrCat("step ", progress.step(), "/", progress.steps());
   if (progress.has_last_step()) {
@@ -219,6 +281,13 @@ std::string RenderJob(const v1::Job& job) {
   table.Add({"Model", job.spec().model().source()});
   table.Add({"Output", job.spec().output().dir()});
   if (job.has_plan()) table.Add({"Progress", RenderProgress(job.progress())});
+  if (const v1::JobProgress& progress = job.progress(); progress.has_eval_loss()) {
+    std::string loss = absl::StrFormat("loss %.4f", progress.eval_loss());
+    if (progress.has_initial_eval_loss()) {
+      absl::StrAppendFormat(&loss, ", from %.4f before training", progress.initial_eval_loss());
+    }
+    table.Add({"Evaluation", loss});
+  }
   for (const v1::Attempt& attempt : job.attempts()) table.Add({"Attempt", RenderAttempt(attempt)});
   for (const v1::CheckpointInfo& checkpoint : job.checkpoints()) {
     table.Add(

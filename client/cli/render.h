@@ -16,6 +16,7 @@ std::string Printable(std::string_view text);
 std::string RenderPlan(const v1::JobPlan& plan);
 // Supervised text is green with `colour`, and between [[ and ]] without.
 std::string RenderExample(const v1::PreviewExample& example, bool colour);
+std::string RenderProfile(const v1::Profile& profile);
 std::string RenderJob(const v1::Job& job);
 std::string RenderJobs(const v1::ListJobsResponse& page);
 std::string RenderWorkers(const v1::ListWorkersResponse& fleet);

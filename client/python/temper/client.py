@@ -1,0 +1,205 @@
+"""The client of a controller."""
+
+import os
+import uuid
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from google.protobuf.empty_pb2 import Empty
+
+from temper import _files
+from temper._channel import Channel
+from temper._spec import to_spec
+from temper.errors import InvalidArgument, JobFailed
+from temper.v1 import job_service_pb2 as api
+from temper.v1.job_pb2 import Job, JobEvent, JobPlan, JobState, LogLine, Worker
+from temper.v1.plan_pb2 import Profile
+from temper.v1.prepare_pb2 import PreviewExample
+from temper.v1.spec_pb2 import JobSpec
+
+Spec = JobSpec | Mapping[str, Any]
+PathLike = str | os.PathLike[str]
+_ACTIVE = (JobState.JOB_STATE_PREPARING, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING)
+
+
+def _id(job: Job | str) -> str:
+    return job if isinstance(job, str) else job.id
+
+
+class Client:
+    """Thread-safe. A method that takes a job takes a Job or its id.
+
+    `controller`, `token` and `ca` default to TEMPER_CONTROLLER, TEMPER_TOKEN and TEMPER_CA. TLS is
+    used unless the address is on this host and there is no `ca`, or `insecure` is set. Calls that
+    are safe to repeat are repeated for `patience` seconds while the controller is away.
+    """
+
+    def __init__(
+        self,
+        controller: str | None = None,
+        *,
+        token: str | None = None,
+        ca: PathLike | None = None,
+        insecure: bool = False,
+        patience: float = 5,
+    ) -> None:
+        address = controller or os.environ.get("TEMPER_CONTROLLER")
+        if not address:
+            raise InvalidArgument("name the cluster with `controller` or TEMPER_CONTROLLER")
+        token = os.environ.get("TEMPER_TOKEN", "") if token is None else token
+        ca = ca or os.environ.get("TEMPER_CA")
+        self._rpc = Channel(address, token.strip(), Path(ca) if ca else None, insecure, patience)
+
+    def close(self) -> None:
+        self._rpc.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def team(self) -> api.Team:
+        """The caller's team, with its quota, folders and upload limit."""
+        return self._rpc.call("GetTeam", api.GetTeamRequest(), api.Team)
+
+    def upload(self, path: PathLike) -> str:
+        """Copies a file, a folder or a glob's files, and returns the path that names the copy."""
+        upload = _files.Upload.find(path)
+        upload.check(self.team())
+        return self._send(upload)
+
+    def _send(self, upload: _files.Upload) -> str:
+        reply = self._rpc.write("UploadFiles", upload.requests(), api.UploadFilesResponse)
+        return f"{reply.dir}/{upload.name}"
+
+    def _placed(self, job: Spec, upload: bool) -> JobSpec:
+        spec = to_spec(job)
+        _files.place(spec, self.team(), upload, self._send)
+        return spec
+
+    def create(self, spec: Spec, *, request_id: str = "", upload: bool = False) -> Job:
+        """Queues a job. A `request_id` that the team has used before returns that job instead.
+
+        Relative paths start at the current folder. Inputs outside the team's folders are uploaded,
+        and with `upload` all local ones are.
+        """
+        request = api.CreateJobRequest(
+            spec=self._placed(spec, upload), request_id=request_id or uuid.uuid4().hex
+        )
+        return self._rpc.call("CreateJob", request, Job)
+
+    def plan(
+        self,
+        spec: Spec,
+        *,
+        gpu_memory_gib: float = 0,
+        ranks_per_host: int = 0,
+        upload: bool = False,
+    ) -> JobPlan:
+        """Prepares the data on a worker and plans the job, by default for the fleet's GPUs."""
+        request = api.PlanJobRequest(
+            spec=self._placed(spec, upload),
+            device_memory_bytes=int(gpu_memory_gib * 2**30),
+            ranks_per_host=ranks_per_host,
+        )
+        return self._rpc.once("PlanJob", request, JobPlan)
+
+    def preview(
+        self, spec: Spec, rows: int = 3, *, upload: bool = False
+    ) -> Sequence[PreviewExample]:
+        """The first examples as they would be trained; all of them if `rows` is 0."""
+        request = api.PreviewJobRequest(spec=self._placed(spec, upload), rows=rows)
+        return [*self._rpc.read("PreviewJob", request, PreviewExample)]
+
+    def get(self, job: Job | str) -> Job:
+        return self._rpc.call("GetJob", api.GetJobRequest(id=_id(job)), Job)
+
+    def list(self, state: JobState | None = None, *, page_size: int = 0) -> Iterator[Job]:
+        """The newest first. Pages are fetched as they are needed."""
+        request = api.ListJobsRequest(state=state, page_size=page_size)
+        while True:
+            page = self._rpc.call("ListJobs", request, api.ListJobsResponse)
+            yield from page.jobs
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def events(
+        self, job: Job | str, *, after: int = 0, timeout: float | None = None
+    ) -> Generator[JobEvent, None, None]:
+        """The job's events after that sequence, until it stops. None is lost or repeated when the
+        connection breaks or the controller restarts."""
+        request = api.WatchJobRequest(id=self.get(job).id, after_sequence=after)
+        return self._rpc.follow("WatchJob", request, JobEvent, timeout)
+
+    def logs(
+        self, job: Job | str, *, follow: bool = False, timeout: float | None = None
+    ) -> Generator[LogLine, None, None]:
+        """The job's log so far or, with `follow`, until it stops."""
+        request = api.StreamLogsRequest(id=self.get(job).id, follow=follow)
+        return self._rpc.follow("StreamLogs", request, LogLine, timeout)
+
+    def wait(self, job: Job | str, *, timeout: float | None = None, check: bool = True) -> Job:
+        """Returns the job once it has stopped. With `check`, raises unless it has succeeded."""
+        stopped = self.get(job)
+        while stopped.state in _ACTIVE:  # Someone may resume it in the moment after it stops.
+            for _ in self.events(job, after=2**62, timeout=timeout):
+                pass
+            stopped = self.get(job)
+        if check and stopped.state != JobState.JOB_STATE_SUCCEEDED:
+            raise JobFailed(stopped)
+        return stopped
+
+    def cancel(self, job: Job | str) -> Job:
+        """Stops the job without saving."""
+        return self._rpc.call("CancelJob", api.CancelJobRequest(id=_id(job)), Job)
+
+    def pause(self, job: Job | str, *, timeout: float | None = None) -> Job:
+        """Returns once the job has saved and stopped."""
+        self._rpc.call("PauseJob", api.PauseJobRequest(id=_id(job)), Job)
+        return self.wait(job, timeout=timeout, check=False)
+
+    def resume(self, job: Job | str, *, ranks: int = 0) -> Job:
+        """Continues a paused, failed or cancelled job, by default on as many ranks as before."""
+        return self._rpc.once("ResumeJob", api.ResumeJobRequest(id=_id(job), ranks=ranks), Job)
+
+    def delete(self, job: Job | str, *, files: bool = False) -> None:
+        """Forgets a job that has stopped and, with `files`, removes its output.dir."""
+        self._rpc.once("DeleteJob", api.DeleteJobRequest(id=_id(job), files=files), Empty)
+
+    def profile(self, job: Job | str) -> Profile:
+        """Traces the next step of a running job, and says where its time went."""
+        return self._rpc.once("ProfileJob", api.ProfileJobRequest(id=_id(job)), Profile)
+
+    def download(self, job: Job | str, folder: PathLike | None = None) -> Path:
+        """Fetches the job's results into a new folder, by default one named for its id."""
+        chunks = self._rpc.read("DownloadJob", api.DownloadJobRequest(id=_id(job)), api.FileChunk)
+        return _files.receive(chunks, folder or _id(job))
+
+    # The rest is for operators.
+
+    def workers(self) -> Sequence[Worker]:
+        request = api.ListWorkersRequest()
+        return self._rpc.call("ListWorkers", request, api.ListWorkersResponse).workers
+
+    def drain(self, worker: str) -> Worker:
+        """Saves and requeues the worker's jobs, and gives it no more."""
+        return self._rpc.call("DrainWorker", api.DrainWorkerRequest(name=worker), Worker)
+
+    def undrain(self, worker: str) -> Worker:
+        return self._rpc.call("UndrainWorker", api.UndrainWorkerRequest(name=worker), Worker)
+
+    def create_token(
+        self, name: str, *, role: Literal["user", "operator", "worker"] = "user", team: str = ""
+    ) -> str:
+        """Returns the secret, which the controller does not keep."""
+        token = api.Token(name=name, role=f"ROLE_{role.upper()}", team=team)
+        return self._rpc.once("CreateToken", api.CreateTokenRequest(token=token), api.Token).secret
+
+    def tokens(self) -> Sequence[api.Token]:
+        return self._rpc.call("ListTokens", api.ListTokensRequest(), api.ListTokensResponse).tokens
+
+    def revoke_token(self, name: str) -> None:
+        self._rpc.once("RevokeToken", api.RevokeTokenRequest(name=name), Empty)
