@@ -3,5 +3,6 @@ temper_library(temper_kernels
           qk_rotary.cu rms_norm.cu rows.cu vectors.cu
   DEPS wheel::cudart)
 add_subdirectory(attention)
+add_subdirectory(fp8)
 add_subdirectory(gated_delta)
 add_subdirectory(hopper)

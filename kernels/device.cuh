@@ -152,9 +152,9 @@ inline int DeviceAttribute(cudaDeviceAttr attribute) {
 
 // The grid of a kernel whose blocks loop over the work: as many as run at once, up to `limit`.
 template <typename Kernel>
-unsigned ResidentBlocks(Kernel kernel, int threads, int64_t limit) {
+unsigned ResidentBlocks(Kernel kernel, int threads, int64_t limit, int shared_bytes = 0) {
   int each = 0;
-  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0);
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes);
   return std::min<int64_t>(limit, each * DeviceAttribute(cudaDevAttrMultiProcessorCount));
 }
 

@@ -4,6 +4,7 @@
 // head_groups.cuh divides the work.
 #include "kernels/column_sums.h"
 #include "kernels/gated_rms_norm.h"
+#include "kernels/gates.cuh"
 #include "kernels/head_groups.cuh"
 
 namespace temper::kernels {
@@ -25,10 +26,9 @@ __global__ void __launch_bounds__(kBlock)
   const Floats factors = groups.has_col() ? LoadScale(scale, groups.col()) : Floats{};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    Floats out = Unpack(xs[h]);
-    const Floats g = Unpack(gates[h]);
-    const float r = groups.InverseRms(out, scale.epsilon);
-    for (int i = 0; i < kVector; ++i) out[i] *= r * factors[i] * g[i] * Sigmoid(g[i]);
+    const Floats head = Unpack(xs[h]);
+    const float r = groups.InverseRms(head, scale.epsilon);
+    const Floats out = GatedNormOf(head, r, factors, Unpack(gates[h]));
     if (h < work.heads) Store(y, work.row, col + h * groups.dim(), out);
   }
 }

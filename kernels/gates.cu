@@ -1,7 +1,7 @@
 // The two gates that act element by element. A thread takes one vector, and reads all its inputs
 // before it writes, so an output may lie on an input.
+#include "kernels/gates.cuh"
 #include "kernels/gates.h"
-#include "kernels/swiglu.cuh"
 
 namespace temper::kernels {
 namespace {
@@ -24,15 +24,11 @@ __global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up
   Store(d_gate_up, row, dy.cols + col, out.d_up);
 }
 
-__device__ int GateColumn(int col, int head_dim) { return col + (col / head_dim + 1) * head_dim; }
-
 __global__ void AttentionGateKernel(Matrix x, Matrix projected, int head_dim, Matrix y) {
   const auto [row, col] = ThisVector(y);
   if (row >= y.rows) return;
-  Floats out = Unpack(Load(x, row, col));
   const Floats gate = Unpack(Load(projected, row, GateColumn(col, head_dim)));
-  for (int i = 0; i < kVector; ++i) out[i] *= Sigmoid(gate[i]);
-  Store(y, row, col, out);
+  Store(y, row, col, AttentionGateOf(Unpack(Load(x, row, col)), gate));
 }
 
 __global__ void AttentionGateBackwardKernel(Matrix dy, Matrix x, Matrix projected, int head_dim,

@@ -1,115 +1,25 @@
-// With r = 1 / sqrt(mean x^2 + epsilon) and s = offset + weight:
-//   y = x r s
-//   dx = r dy s - x r^3 mean(dy s x),   d_weight = the sum over rows of dy x r
-// A block holds a row in registers, so each element is read once. The backward pass computes r
-// again, and each of its blocks takes many rows and keeps their d_weight in registers.
+// The RMS norm of rms_norm.cuh, with results in bf16.
 #include "kernels/column_sums.h"
-#include "kernels/device.cuh"
-#include "kernels/rms_norm.h"
+#include "kernels/rms_norm.cuh"
 
 namespace temper::kernels {
 namespace {
 
-// Vectors a thread.
-constexpr int kForward = 4;
-constexpr int kBackward = 2;
-
-constexpr int ThreadsFor(int64_t cols, int vectors) {
-  return DivideUp(cols, vectors * kVector * kWarp) * kWarp;
-}
-
-__device__ int Column(int vector) { return (vector * blockDim.x + threadIdx.x) * kVector; }
-
-template <int kCount>
-struct RowPart {
-  uint4 bits[kCount];
-
-  // Zeros past the matrix, or without one.
-  __device__ RowPart(const Matrix& m, int64_t row) {
-#pragma unroll
-    for (int v = 0; v < kCount; ++v) {
-      bits[v] = LoadIf(row < m.rows && Column(v) < m.cols, m, row, Column(v));
-    }
-  }
-  __device__ Floats operator[](int v) const { return Unpack(bits[v]); }
-};
+using namespace rms_norm;
 
 template <bool kAdd>
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
     RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Matrix y) {
   __shared__ float sums[kWarp];
-  const int64_t row = blockIdx.x;
-  RowPart<kForward> part(x, row);
-  if constexpr (kAdd) {
-    const RowPart<kForward> addends(residual, row);
-#pragma unroll
-    for (int v = 0; v < kForward; ++v) {
-      Floats sum = part[v];
-      for (int i = 0; i < kVector; ++i) sum[i] += addends[v][i];
-      part.bits[v] = Pack(sum);
-      if (Column(v) < x.cols) *Address(x, row, Column(v)) = part.bits[v];
-    }
-  }
-  float squares = 0;
-#pragma unroll
-  for (int v = 0; v < kForward; ++v) squares += SumOfSquares(part[v]);
-  const float r = rsqrtf(BlockSum(squares, sums) / static_cast<int>(x.cols) + scale.epsilon);
-#pragma unroll
-  for (int v = 0; v < kForward; ++v) {
-    if (Column(v) >= x.cols) break;
-    Floats out = LoadScale(scale, Column(v));
-    for (int i = 0; i < kVector; ++i) out[i] *= part[v][i] * r;
-    Store(y, row, Column(v), out);
-  }
+  NormaliseRow<kAdd>(x, residual, scale, blockIdx.x, sums,
+                     [&](int64_t row, int col, const Floats& out) { Store(y, row, col, out); });
 }
 
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
     RmsNormBackwardKernel(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Matrix dx,
                           float* partials) {
-  // Each sum's barrier frees the other's slots.
-  __shared__ float square_sums[kWarp];
-  __shared__ float dot_sums[kWarp];
-  const float inverse_width = 1.0F / static_cast<int>(x.cols);
-  Floats factors[kBackward] = {};
-  Floats d_weight[kBackward] = {};
-#pragma unroll
-  for (int v = 0; v < kBackward; ++v) {
-    if (Column(v) < x.cols) factors[v] = LoadScale(scale, Column(v));
-  }
-
-  RowPart<kBackward> next_x(x, blockIdx.x);
-  RowPart<kBackward> next_dy(dy, blockIdx.x);
-  for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
-    const RowPart<kBackward> xs = next_x;
-    const RowPart<kBackward> dys = next_dy;
-    const RowPart<kBackward> addends(d_residual, row);
-    next_x = {x, row + gridDim.x};
-    next_dy = {dy, row + gridDim.x};
-
-    float squares = 0;
-    float dot = 0;
-#pragma unroll
-    for (int v = 0; v < kBackward; ++v) {
-      squares += SumOfSquares(xs[v]);
-      for (int i = 0; i < kVector; ++i) dot += dys[v][i] * factors[v][i] * xs[v][i];
-    }
-    const float r = rsqrtf(BlockSum(squares, square_sums) * inverse_width + scale.epsilon);
-    const float along_x = BlockSum(dot, dot_sums) * inverse_width * r * r * r;
-#pragma unroll
-    for (int v = 0; v < kBackward; ++v) {
-      Floats out = addends[v];
-      for (int i = 0; i < kVector; ++i) {
-        const float scaled = dys[v][i] * r;
-        out[i] += scaled * factors[v][i] - xs[v][i] * along_x;
-        d_weight[v][i] += scaled * xs[v][i];
-      }
-      if (Column(v) < x.cols) Store(dx, row, Column(v), out);
-    }
-  }
-#pragma unroll
-  for (int v = 0; v < kBackward; ++v) {
-    if (Column(v) < x.cols) StoreFloats(partials + blockIdx.x * x.cols + Column(v), d_weight[v]);
-  }
+  BackwardRows(dy, x, scale, d_residual, partials,
+               [&](int64_t row, int col, const Floats& out) { Store(dx, row, col, out); });
 }
 
 }  // namespace

@@ -39,6 +39,13 @@ __global__ void AddRowsByIdKernel(Matrix x, RowRuns runs, float* table) {
   StoreFloats(target, sum);
 }
 
+__global__ void ScaleRowsKernel(Matrix x, float factor) {
+  const int64_t row = ThreadInGrid() / x.cols;
+  if (row >= x.rows) return;
+  uint16_t& element = *Address<uint16_t>(x, row, ThreadInGrid() - row * x.cols);
+  element = ToBf16(LowHalf(element) * factor);
+}
+
 }  // namespace
 
 void CopyRows(Matrix x, Matrix y, cudaStream_t stream) {
@@ -55,6 +62,11 @@ void AddRowsById(Matrix x, RowRuns runs, float* table, cudaStream_t stream) {
   if (runs.count == 0) return;
   const unsigned blocks = BlocksForVectors({.rows = runs.count, .cols = x.cols});
   AddRowsByIdKernel<<<blocks, kBlock, 0, stream>>>(x, runs, table);
+}
+
+void ScaleRows(Matrix x, float factor, cudaStream_t stream) {
+  if (x.rows * x.cols == 0) return;
+  ScaleRowsKernel<<<DivideUp(x.rows * x.cols, kBlock), kBlock, 0, stream>>>(x, factor);
 }
 
 }  // namespace temper::kernels

@@ -21,6 +21,9 @@ struct RowRuns {
 // table[ids[t]] += x[t], where the table is fp32, contiguous and as wide as x.
 void AddRowsById(Matrix x, RowRuns runs, float* table, cudaStream_t stream);
 
+// x *= factor, for a narrow matrix of any width and alignment.
+void ScaleRows(Matrix x, float factor, cudaStream_t stream);
+
 }  // namespace temper::kernels
 
 #endif  // TEMPER_KERNELS_ROWS_H_

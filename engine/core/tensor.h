@@ -6,7 +6,7 @@
 
 namespace temper {
 
-enum class DType : uint8_t { kF32, kBF16, kF64, kI32, kI16, kByte };
+enum class DType : uint8_t { kF32, kBF16, kF64, kI32, kI16, kByte, kE4M3, kE5M2 };
 
 constexpr int64_t SizeOf(DType dtype) {
   switch (dtype) {
@@ -19,6 +19,8 @@ constexpr int64_t SizeOf(DType dtype) {
     case DType::kI16:
       return 2;
     case DType::kByte:
+    case DType::kE4M3:
+    case DType::kE5M2:
       break;
   }
   return 1;

@@ -35,6 +35,8 @@ struct OpsShape {
   int64_t value_dim = 0;
   int64_t conv_width = 0;
 
+  bool fp8 = false;  // Whether factors may have FP8 forms.
+
   // A projected row of attention is [queries | keys | values]. With a gate, each query head is
   // followed by its gate.
   int64_t query_width() const { return heads * head_dim; }
@@ -57,6 +59,36 @@ struct Pack {
 };
 
 enum class Write : uint8_t { kOverwrite, kAdd };
+
+// A factor of products, in the forms that they need. A product runs in FP8 if both its factors have
+// an FP8 form, and otherwise on their plain forms. An operation whose result is a factor writes
+// every form that it has, as if it wrote the plain one and then called Quantise.
+//
+// Weights and activations are E4M3, and gradients E5M2. The scale is the least power of 4 (E4M3) or
+// of 256 (E5M2), from 2^-56 up, that brings the largest magnitude within the type's range, and NaN
+// if that is not finite. A scale may hold anything before it is written, but the CUDA form is
+// quickest if it is right already, so each factor should have a lasting one of its own.
+struct Factor {
+  Factor() = default;
+  Factor(Tensor plain) : plain(plain) {}  // NOLINT(google-explicit-constructor)
+  Factor(Tensor plain, Tensor fp8, Tensor transposed, Tensor scale)
+      : plain(plain), fp8(fp8), transposed(transposed), scale(scale) {}
+
+  Tensor plain;  // In the compute type.
+  Tensor fp8;    // plain / scale
+  Tensor
+      transposed;  // fp8's transpose, which the backward products need, and make if it is absent.
+  Tensor scale;    // One fp32, aligned to 16 bytes.
+
+  bool has_fp8() const { return !fp8.empty() || !transposed.empty(); }
+  DType fp8_type() const { return fp8.empty() ? transposed.dtype : fp8.dtype; }
+  int64_t rows() const {
+    return !plain.empty() ? plain.rows : !fp8.empty() ? fp8.rows : transposed.cols;
+  }
+  int64_t cols() const {
+    return !plain.empty() ? plain.cols : !fp8.empty() ? fp8.cols : transposed.rows;
+  }
+};
 
 // The gated delta rule's inputs, or their gradients.
 struct DeltaInputs {
@@ -100,13 +132,20 @@ class Ops {
   // Sets the ids, boundaries and targets that the following operations use. Keeps no reference.
   virtual void SetPack(const Pack& pack) = 0;
 
-  // y = x weight^T + bias + residual, with weight [out, in]. Bias and residual are optional.
-  virtual void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) = 0;
-  // dx = dy weight
-  virtual void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) = 0;
-  // d_weight = dy^T x, or +=. d_bias is optional.
-  virtual void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+  // y = x weight^T + bias + residual, with weight [out, in]. Bias and residual are optional, and
+  // the residual may be y. Plain factors may have any width and alignment.
+  virtual void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+                      Tensor y) = 0;
+  // dx = dy weight, or +=.
+  virtual void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) = 0;
+  virtual void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) = 0;
+  // d_weight = dy^T x, or +=. d_bias is optional, and needs dy's plain form.
+  virtual void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
                                     Tensor d_bias) = 0;
+  // x *= factor, for a narrow matrix of any width and alignment.
+  virtual void Scale(Tensor x, float factor) = 0;
+  // Writes x's FP8 forms, if it has any, from its plain one.
+  virtual void Quantise(const Factor& x) = 0;
 
   // y[t] = table[ids[t]]
   virtual void Embed(Tensor table, Tensor y) = 0;
@@ -114,15 +153,31 @@ class Ops {
   virtual void EmbedBackward(Tensor dy, Tensor d_table) = 0;
 
   // y = rms_norm(x). With a residual, first x += residual, in place and rounded to x's type.
-  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) = 0;
-  // dx = the norm's gradient + d_residual, which is optional. dx may be dy or d_residual.
-  virtual void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
-                               Tensor d_weight) = 0;
+  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) = 0;
+  // dx = the norm's gradient + d_residual, which is optional. dx needs a plain form, which may be
+  // dy or d_residual.
+  virtual void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual,
+                               const Factor& dx, Tensor d_weight) = 0;
 
-  // y = silu(gate) * up, where gate_up is [gate | up].
-  virtual void SwiGlu(Tensor gate_up, Tensor y) = 0;
-  // Also replaces dy by y, which is then never kept or rebuilt. d_gate_up may be gate_up.
-  virtual void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) = 0;
+  // y = silu(gate) * up, where gate_up is [gate | up]. Reads gate_up's plain form, and writes its
+  // others.
+  virtual void SwiGlu(const Factor& gate_up, const Factor& y) = 0;
+  // Reads dy's plain form, and replaces dy by y, which is then never kept or rebuilt. d_gate_up may
+  // be gate_up. But if gate_up has an FP8 form, this reads that, writes y only to dy's FP8 forms,
+  // and needs d_gate_up to have FP8 forms of its own.
+  virtual void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) = 0;
+
+  // Two pairs that a form may run as one kernel.
+  virtual void LinearSwiGlu(const Factor& x, const Factor& weight, Tensor bias,
+                            const Factor& gate_up, const Factor& y) {
+    Linear(x, weight, bias, {}, gate_up.plain);
+    SwiGlu(gate_up, y);
+  }
+  virtual void LinearSwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
+                                    const Factor& gate_up, const Factor& d_gate_up) {
+    LinearBackwardInput(d_out, weight, y.plain);
+    SwiGluBackward(y, gate_up, d_gate_up);
+  }
 
   // Normalises each query and key head of `projected`, if there are weights [head_dim], and then
   // turns it by its position in its example. q is [tokens, query_width], k [tokens, kv_width].
@@ -138,7 +193,7 @@ class Ops {
                                  Tensor dq, Tensor dk, Tensor dv) = 0;
 
   // y = x * sigmoid(the gate columns of `projected`)
-  virtual void AttentionGate(Tensor x, Tensor projected, Tensor y) = 0;
+  virtual void AttentionGate(Tensor x, Tensor projected, const Factor& y) = 0;
   // Writes only the gate columns of d_projected. dx may be dy.
   virtual void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
                                      Tensor d_projected) = 0;
@@ -155,7 +210,7 @@ class Ops {
                                   const DeltaInputs& d_in) = 0;
 
   // For each value head, y = x / rms(x) * weight * silu(gate); weight [value_dim].
-  virtual void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) = 0;
+  virtual void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) = 0;
   // dx may be dy.
   virtual void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
                                     Tensor d_gate, Tensor d_weight) = 0;
@@ -175,6 +230,11 @@ class Ops {
   virtual void AddSquares(Tensor x, double scale, Tensor total) = 0;
   // y += x, both fp32.
   virtual void Add(Tensor x, Tensor y) = 0;
+  // These two quantise a matrix of weights that is cut into pieces. `largest` is one fp32, which
+  // starts at zero. It is raised to x's largest magnitude, and is not finite if x is not.
+  virtual void RaiseLargest(Tensor x, Tensor largest) = 0;
+  // Writes the Factor's scale for `largest`, even if x is empty, and fp8 = x / scale.
+  virtual void QuantiseWeights(Tensor x, Tensor largest, Tensor fp8, Tensor scale) = 0;
   // Clips as torch's clip_grad_norm_ by the square root of `squared_norm`, one fp64, and takes a
   // step of torch.optim.AdamW. Changes nothing if the norm is not finite.
   virtual void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) = 0;

@@ -5,11 +5,13 @@
 #include <cstdlib>
 #include <string>
 
+#include "engine/core/error.h"
 #include "engine/ops/cuda/attention.h"
 #include "engine/ops/cuda/delta_shape.h"
 #include "engine/ops/cuda/device_pack.h"
+#include "engine/ops/cuda/factors.h"
 #include "engine/ops/cuda/layout.h"
-#include "engine/ops/cuda/products.h"
+#include "engine/ops/cuda/linear.h"
 #include "kernels/adamw.h"
 #include "kernels/column_sums.h"
 #include "kernels/conv_silu.h"
@@ -25,11 +27,36 @@ namespace temper {
 namespace cuda_ops {
 namespace {
 
+namespace fp8 = kernels::fp8;
+
+fp8::Forms Activation(const Factor& x, Caller caller = Caller::current()) {
+  return AsForms(x, DType::kE4M3, caller);
+}
+
+fp8::Forms Gradient(const Factor& x, Caller caller = Caller::current()) {
+  return AsForms(x, DType::kE5M2, caller);
+}
+
+uint16_t* AsBf16(const Tensor& x) {
+  Require(x.empty() || x.dtype == DType::kBF16, "bf16");
+  return x.as<uint16_t>();
+}
+
+int MajorCapability() {
+  int device = 0;
+  int major = 0;
+  Check(cudaGetDevice(&device));
+  Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  return major;
+}
+
 template <typename Void = const void>
 kernels::GatedDeltaColumns<Void> Columns(const Tensor& t) {
   Require(t.dtype == DType::kBF16, "bf16");
   return {t.data, t.stride};
 }
+
+void* DataOrNull(const Tensor& t) { return t.bytes() == 0 ? nullptr : t.data; }
 
 kernels::GatedDeltaInputs AsDeltaInputs(const DeltaInputs& in) {
   return {Columns(in.qkv), Columns(in.a), Columns(in.b), AsFloats(in.a_log), AsFloats(in.dt_bias)};
@@ -71,14 +98,15 @@ class CudaOps final : public Ops {
         workspace_(layout.workspace.In(scratch)),
         partials_{workspace_.as<float>(), Products::kWorkspaceBytes / SizeOf(DType::kF32)},
         frequencies_(layout.frequencies.In(scratch)),
-        bias_(layout.bias.In(scratch)),
+        search_(layout.search.In(scratch)),
         uploader_(layout.tables.In(scratch), stream),
-        products_(workspace_.data, stream),
+        linear_(workspace_, layout.bias.In(scratch), stream),
         attention_(UsesHopperAttention(shape, choice)
                        ? MakeHopperAttention(shape, workspace_.as<float>(), stream)
                        : MakeFlashAttention(shape, deterministic, stream)) {
     Check(cudaMemcpyAsync(frequencies_.data, shape_.rotary_frequencies.data(), frequencies_.bytes(),
                           cudaMemcpyHostToDevice, stream));
+    Check(cudaMemsetAsync(search_.data, 0, search_.bytes(), stream));
   }
 
   void SetPack(const Pack& pack) override {
@@ -89,29 +117,37 @@ class CudaOps final : public Ops {
     uploader_.Send();
   }
 
-  void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override {
-    Require(bias.size() <= bias_.size(), "a bias no wider than a layer's widest projection");
-    Launch(kernels::RoundToBf16, AsFloats(bias), bias.size(), bias_.as<uint16_t>());
-    products_.Run({.left = x,
-                   .right = weight,
-                   .right_transposed = true,
-                   .addend = residual,
-                   .bias = bias.empty() ? nullptr : bias_.data,
-                   .out = y});
+  void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+              Tensor y) override {
+    linear_.Forward(x, weight, bias, residual, y);
   }
 
-  void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) override {
-    products_.Run({.left = dy, .right = weight, .out = dx});
+  void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+    linear_.BackwardInput(dy, weight, Write::kOverwrite, dx);
   }
 
-  void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+  void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+    linear_.BackwardInput(dy, weight, Write::kAdd, dx);
+  }
+
+  void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
                             Tensor d_bias) override {
-    products_.Run({.left = dy,
-                   .left_transposed = true,
-                   .right = x,
-                   .addend = write == Write::kAdd ? d_weight : Tensor{},
-                   .out = d_weight});
-    if (!d_bias.empty()) Launch(kernels::AddColumnSums, AsMatrix(dy), AsFloats(d_bias), partials_);
+    linear_.BackwardWeight(dy, x, write, d_weight);
+    if (d_bias.empty()) return;
+    Require(!dy.plain.empty(), "dy's plain form for a bias");
+    Launch(kernels::AddColumnSums, AsMatrix(dy.plain), AsFloats(d_bias), partials_);
+  }
+
+  void Scale(Tensor x, float factor) override {
+    Launch(kernels::ScaleRows, kernels::Matrix{AsBf16(x), x.rows, x.cols, x.stride}, factor);
+  }
+
+  void Quantise(const Factor& x) override {
+    if (!x.has_fp8()) return;
+    Require(!x.plain.empty(), "a plain form");
+    const bool gradient = x.fp8_type() == DType::kE5M2;
+    LaunchFp8(fp8::Quantise, gradient ? Gradient(x) : Activation(x),
+              gradient ? fp8::Format::kE5M2 : fp8::Format::kE4M3);
   }
 
   void Embed(Tensor table, Tensor y) override {
@@ -122,38 +158,60 @@ class CudaOps final : public Ops {
     Launch(kernels::AddRowsById, ByToken(dy), pack_.tokens, AsAlignedFloats(d_table));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) override {
-    Launch(kernels::RmsNorm, AsMatrix(x), AsMatrix(residual), Scale(weight), AsMatrix(y));
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) override {
+    if (y.has_fp8()) {
+      Require(!y.fp8.empty(), "an FP8 form beside its transpose");
+      return LaunchFp8(fp8::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight),
+                       Activation(y));
+    }
+    Launch(kernels::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight), AsMatrix(y.plain));
   }
 
-  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Factor& dx,
                        Tensor d_weight) override {
-    Launch(kernels::RmsNormBackward, AsMatrix(dy), AsMatrix(x), Scale(weight), AsMatrix(d_residual),
-           AsMatrix(dx), AsFloats(d_weight), partials_);
+    if (dx.has_fp8()) {
+      Require(!dx.plain.empty() && !dx.fp8.empty(), "dx's plain and FP8 forms");
+      return LaunchFp8(fp8::RmsNormBackward, AsMatrix(dy), AsMatrix(x), NormScale(weight),
+                       AsMatrix(d_residual), Gradient(dx), AsFloats(d_weight), partials_);
+    }
+    Launch(kernels::RmsNormBackward, AsMatrix(dy), AsMatrix(x), NormScale(weight),
+           AsMatrix(d_residual), AsMatrix(dx.plain), AsFloats(d_weight), partials_);
   }
 
-  void SwiGlu(Tensor gate_up, Tensor y) override {
-    Launch(kernels::SwiGlu, AsMatrix(gate_up), AsMatrix(y));
+  void SwiGlu(const Factor& gate_up, const Factor& y) override {
+    if (gate_up.has_fp8() || y.has_fp8()) {
+      return LaunchFp8(fp8::SwiGlu, Activation(gate_up), Activation(y));
+    }
+    Launch(kernels::SwiGlu, AsMatrix(gate_up.plain), AsMatrix(y.plain));
   }
 
-  void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) override {
-    Launch(kernels::SwiGluBackward, AsMatrix(dy), AsMatrix(gate_up), AsMatrix(d_gate_up));
+  void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) override {
+    if (gate_up.has_fp8()) {
+      Require(!gate_up.fp8.empty() && d_gate_up.has_fp8(), "FP8 forms of gate_up and d_gate_up");
+      return LaunchFp8(fp8::SwiGluBackward, Activation(dy), Activation(gate_up),
+                       Gradient(d_gate_up));
+    }
+    Require(!d_gate_up.plain.empty(), "d_gate_up's plain form, or gate_up's FP8 form");
+    Launch(kernels::SwiGluBackward, AsMatrix(dy.plain), AsMatrix(gate_up.plain),
+           AsMatrix(d_gate_up.plain));
+    Quantise(dy);
+    Quantise(d_gate_up);
   }
 
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
     Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
     Launch(kernels::QkRotary, Rotary(),
-           kernels::RotaryHeads{Queries(projected), QueryStep(), Scale(q_weight), ByToken(q)},
-           kernels::RotaryHeads{Keys(projected), HeadDim(), Scale(k_weight), ByToken(k)});
+           kernels::RotaryHeads{Queries(projected), QueryStep(), NormScale(q_weight), ByToken(q)},
+           kernels::RotaryHeads{Keys(projected), HeadDim(), NormScale(k_weight), ByToken(k)});
   }
 
   void QkRotaryBackward(Tensor dq, Tensor dk, Tensor projected, Tensor q_weight, Tensor k_weight,
                         Tensor d_projected, Tensor d_q_weight, Tensor d_k_weight) override {
     Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
     Launch(kernels::QkRotaryBackward, Rotary(),
-           kernels::RotaryHeads{Queries(projected), QueryStep(), Scale(q_weight), ByToken(dq),
+           kernels::RotaryHeads{Queries(projected), QueryStep(), NormScale(q_weight), ByToken(dq),
                                 Queries(d_projected), AsFloats(d_q_weight)},
-           kernels::RotaryHeads{Keys(projected), HeadDim(), Scale(k_weight), ByToken(dk),
+           kernels::RotaryHeads{Keys(projected), HeadDim(), NormScale(k_weight), ByToken(dk),
                                 Keys(d_projected), AsFloats(d_k_weight)},
            partials_);
   }
@@ -167,8 +225,12 @@ class CudaOps final : public Ops {
     attention_->Backward(dy, {q, k, v}, y, saved.as<float>(), {dq, dk, dv});
   }
 
-  void AttentionGate(Tensor x, Tensor projected, Tensor y) override {
-    Launch(kernels::AttentionGate, AsMatrix(x), AsMatrix(projected), HeadDim(), AsMatrix(y));
+  void AttentionGate(Tensor x, Tensor projected, const Factor& y) override {
+    if (y.has_fp8()) {
+      return LaunchFp8(fp8::AttentionGate, AsMatrix(x), AsMatrix(projected), HeadDim(),
+                       Activation(y));
+    }
+    Launch(kernels::AttentionGate, AsMatrix(x), AsMatrix(projected), HeadDim(), AsMatrix(y.plain));
   }
 
   void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
@@ -187,20 +249,24 @@ class CudaOps final : public Ops {
   }
 
   void GatedDelta(const DeltaInputs& in, Tensor y, Tensor saved) override {
-    kernels::GatedDeltaForward(DeltaContext(), AsDeltaInputs(in), Columns<void>(y), saved.data);
+    kernels::GatedDeltaForward(DeltaContext(), AsDeltaInputs(in), Columns<void>(y), DataOrNull(saved));
   }
 
   void GatedDeltaBackward(Tensor dy, const DeltaInputs& in, Tensor saved,
                           const DeltaInputs& d_in) override {
     kernels::GatedDeltaBackward(
-        DeltaContext(), AsDeltaInputs(in), Columns(dy), saved.data,
+        DeltaContext(), AsDeltaInputs(in), Columns(dy), DataOrNull(saved),
         {Columns<void>(d_in.qkv), Columns<void>(d_in.a), Columns<void>(d_in.b),
          AsFloats(d_in.a_log), AsFloats(d_in.dt_bias)});
   }
 
-  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) override {
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) override {
+    if (y.has_fp8()) {
+      return LaunchFp8(fp8::GatedRmsNorm, AsMatrix(x), AsMatrix(gate), GatedScale(weight),
+                       Activation(y));
+    }
     Launch(kernels::GatedRmsNorm, AsMatrix(x), AsMatrix(gate), shape_.value_dim, GatedScale(weight),
-           AsMatrix(y));
+           AsMatrix(y.plain));
   }
 
   void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
@@ -239,6 +305,17 @@ class CudaOps final : public Ops {
     Launch(kernels::Add, AsFloats(x), y.size(), AsFloats(y));
   }
 
+  void RaiseLargest(Tensor x, Tensor largest) override {
+    Launch(fp8::RaiseLargest, AsBf16(x), x.size(), AsFloats(largest));
+  }
+
+  void QuantiseWeights(Tensor x, Tensor largest, Tensor values, Tensor scale) override {
+    Require(values.size() == x.size() && (x.empty() || values.dtype == DType::kE4M3),
+            "an E4M3 value for each weight");
+    Launch(fp8::QuantiseWeights, AsBf16(x), x.size(), AsFloats(largest), values.as<uint8_t>(),
+           AsScale(scale));
+  }
+
   void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {
     Launch(kernels::AdamW, AsAdamVectors(state), AsAdamFactors(step), squared_norm.as<double>());
   }
@@ -254,6 +331,12 @@ class CudaOps final : public Ops {
     CheckLaunch();
   }
 
+  void LaunchFp8(auto launcher, auto... arguments) const {
+    Require(shape_.fp8, "OpsShape::fp8");
+    launcher(arguments..., fp8::Queue{search_.as<fp8::Search>(), stream_});
+    CheckLaunch();
+  }
+
   // For a kernel that reads the pack's tables beside the rows.
   kernels::Matrix ByToken(const Tensor& t, Caller caller = Caller::current()) const {
     Require(pack_.positions != nullptr && t.rows == shape_.max_tokens,
@@ -261,7 +344,7 @@ class CudaOps final : public Ops {
     return AsMatrix(t, caller);
   }
 
-  kernels::NormScale Scale(const Tensor& weight) const {
+  kernels::NormScale NormScale(const Tensor& weight) const {
     return {AsAlignedFloats(weight), shape_.norm_offset, shape_.norm_epsilon};
   }
   kernels::NormScale GatedScale(const Tensor& weight) const {
@@ -294,9 +377,9 @@ class CudaOps final : public Ops {
   Tensor workspace_;
   kernels::Partials partials_;
   Tensor frequencies_;
-  Tensor bias_;
+  Tensor search_;
   Uploader uploader_;
-  Products products_;
+  LinearOps linear_;
   std::unique_ptr<PackedAttention> attention_;
   DevicePack pack_;
 };
@@ -311,10 +394,7 @@ CudaKernels BestCudaKernels() {
     throw std::invalid_argument("TEMPER_KERNELS is \"" + forced +
                                 "\"; set it to sm80, or unset it for the GPU's fastest kernels");
   }
-  int device = 0;
-  int major = 0;
-  cuda_ops::Check(cudaGetDevice(&device));
-  cuda_ops::Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  const int major = cuda_ops::MajorCapability();
   if (major < 8) throw std::runtime_error("this GPU is older than sm_80, the oldest with kernels");
   return major == 9 && forced.empty() ? CudaKernels::kSm90 : CudaKernels::kSm80;
 }
@@ -326,7 +406,8 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels c
                          ? 0
                          : cuda_ops::FlashLibraryBytes(shape, deterministic),
           .attention_saved = cuda_ops::LogSumBytes(shape),
-          .delta_saved = cuda_ops::HasDelta(shape)
+          // Large models have better uses for the memory.
+          .delta_saved = cuda_ops::HasDelta(shape) && shape.value_heads <= 16
                              ? kernels::GatedDeltaSavedBytes(cuda_ops::DeltaShape(shape))
                              : 0};
 }
@@ -334,6 +415,10 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels c
 std::unique_ptr<Ops> MakeCudaOps(const OpsShape& shape, bool deterministic, Tensor scratch,
                                  cudaStream_t stream, CudaKernels choice) {
   cuda_ops::CheckShape(shape);
+  if (shape.fp8 && cuda_ops::MajorCapability() < 9) {
+    throw JobError("training.precision",
+                   "training.precision is fp8, which needs a Hopper or newer GPU; use bf16");
+  }
   const cuda_ops::ScratchLayout layout(shape);
   cuda_ops::Require(
       scratch.bytes() >= layout.bytes && reinterpret_cast<uintptr_t>(scratch.data) % 256 == 0,

@@ -8,7 +8,8 @@
 #include "engine/ops/cuda/attention.h"
 #include "engine/ops/cuda/delta_shape.h"
 #include "engine/ops/cuda/device_pack.h"
-#include "engine/ops/cuda/products.h"
+#include "engine/ops/cuda/factors.h"
+#include "engine/ops/cuda/linear.h"
 #include "kernels/conv_silu.h"
 #include "kernels/rms_norm.h"
 
@@ -39,6 +40,18 @@ int64_t DeltaScratchBytes(const OpsShape& shape) {
   }
 }
 
+void CheckFp8Shape(const OpsShape& shape) {
+  constexpr const char* kField = "training.precision";
+  Need("FP8 products", "token count", shape.max_tokens, kFp8Multiple, kMaxTokens,
+       "training.tokens_per_micro_batch");
+  Need("FP8 products", "hidden size", shape.hidden, kFp8Multiple, kMaxWidth, kField);
+  Need("FP8 products", "intermediate size", shape.intermediate, kFp8Multiple, kMaxWidth, kField);
+  Need("FP8 products", "head size", shape.head_dim, kFp8Multiple, kernels::kMaxHeadDim, kField);
+  if (!HasDelta(shape)) return;
+  Need("the FP8 gated norm", "head size", shape.value_dim, kernels::fp8::kGatedNormDim,
+       kernels::fp8::kGatedNormDim, kField);
+}
+
 }  // namespace
 
 void CheckShape(const OpsShape& shape) {
@@ -52,6 +65,7 @@ void CheckShape(const OpsShape& shape) {
   Need("attention", "head count", shape.heads, shape.kv_heads, kMaxHeads);
   Need("rotary", "turned size", 2 * std::ssize(shape.rotary_frequencies), 2 * kVector,
        shape.head_dim);
+  if (shape.fp8) CheckFp8Shape(shape);
   if (!HasDelta(shape)) return;
   Need("the convolution", "width", shape.conv_width, 1, kernels::kMaxConvWidth);
   Need("the gated norm", "head size", shape.value_dim, kVector, kernels::kMaxHeadDim);
@@ -65,14 +79,13 @@ ScratchLayout::ScratchLayout(const OpsShape& shape) {
     bytes += RoundUp(size * SizeOf(dtype), 256);
     return part;
   };
-  workspace =
-      take(DType::kByte,
-           std::max({Products::kWorkspaceBytes, DeltaScratchBytes(shape), LogSumBytes(shape)}));
+  workspace = take(DType::kByte, std::max({LinearOps::WorkspaceBytes(shape),
+                                           DeltaScratchBytes(shape), LogSumBytes(shape)}));
   tables = take(DType::kI32,
                 DevicePackSize(shape) + std::max(FlashTableSize(shape), HopperTableSize(shape)));
   frequencies = take(DType::kF32, std::ssize(shape.rotary_frequencies));
-  bias = take(DType::kBF16, std::max({shape.hidden, 2 * shape.intermediate,
-                                      shape.gated_query_width() + 2 * shape.kv_width()}));
+  bias = take(DType::kBF16, LinearOps::WidestOutput(shape));
+  search = take(DType::kByte, sizeof(kernels::fp8::Search));
 }
 
 }  // namespace temper::cuda_ops

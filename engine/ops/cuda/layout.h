@@ -28,6 +28,7 @@ struct ScratchLayout {
   Part tables;       // The current pack's.
   Part frequencies;  // Rotary's.
   Part bias;         // The running product's, rounded to bf16.
+  Part search;       // For the running FP8 kernel's scales.
   int64_t bytes = 0;
 };
 

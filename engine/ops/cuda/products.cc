@@ -44,17 +44,29 @@ uint32_t Alignment(const Tensor& t) {
 
 const Tensor& AddendOf(const Product& p) { return p.addend.empty() ? p.out : p.addend; }
 
-using Key = std::array<int64_t, 16>;
+bool InFp8(const Product& p) { return p.left_scale != nullptr; }
+
+using Key = std::array<int64_t, 18>;
 
 Key KeyOf(const Product& p) {
-  return {p.left.rows,        p.left.cols,
-          p.out.cols,         p.left_transposed,
-          p.right_transposed, p.left.stride,
-          p.right.stride,     AddendOf(p).stride,
-          p.out.stride,       Alignment(p.left),
-          Alignment(p.right), Alignment(AddendOf(p)),
-          Alignment(p.out),   static_cast<int64_t>(p.out.dtype),
-          p.addend.empty(),   p.bias == nullptr};
+  return {p.left.rows,
+          p.left.cols,
+          p.out.cols,
+          p.left_transposed,
+          p.right_transposed,
+          p.left.stride,
+          p.right.stride,
+          AddendOf(p).stride,
+          p.out.stride,
+          Alignment(p.left),
+          Alignment(p.right),
+          Alignment(AddendOf(p)),
+          Alignment(p.out),
+          static_cast<int64_t>(p.out.dtype),
+          p.addend.empty(),
+          p.bias == nullptr,
+          static_cast<int64_t>(p.left.dtype),
+          static_cast<int64_t>(p.right.dtype)};
 }
 
 void CheckOperands(const Product& p) {
@@ -66,17 +78,31 @@ void CheckOperands(const Product& p) {
   Require(rows == p.out.rows && right == std::pair(depth, p.out.cols) && addend.rows == rows &&
               addend.cols == p.out.cols,
           "matrices whose sizes agree");
-  Require(p.left.dtype == DType::kBF16 && p.right.dtype == DType::kBF16 &&
-              addend.dtype == p.out.dtype &&
+  const auto fits = [&](const Tensor& t) {
+    return InFp8(p) ? SizeOf(t.dtype) == 1 : t.dtype == DType::kBF16;
+  };
+  Require(fits(p.left) && fits(p.right) && addend.dtype == p.out.dtype &&
               (p.out.dtype == DType::kBF16 || p.out.dtype == DType::kF32),
-          "bf16 factors, and a bf16 or fp32 result");
+          "bf16 or FP8 factors, and a bf16 or fp32 result");
+}
+
+cudaDataType TypeOf(DType dtype) {
+  if (dtype == DType::kE4M3) return CUDA_R_8F_E4M3;
+  if (dtype == DType::kE5M2) return CUDA_R_8F_E5M2;
+  return dtype == DType::kF32 ? CUDA_R_32F : CUDA_R_16BF;
 }
 
 Layout LayoutOf(const Tensor& t) {
   cublasLtMatrixLayout_t layout = nullptr;
-  CheckBlas(cublasLtMatrixLayoutCreate(&layout, t.dtype == DType::kF32 ? CUDA_R_32F : CUDA_R_16BF,
-                                       t.cols, t.rows, t.stride));
+  CheckBlas(cublasLtMatrixLayoutCreate(&layout, TypeOf(t.dtype), t.cols, t.rows, t.stride));
   return Layout(layout);
+}
+
+void SetPointers(const Operation& operation, const Product& p) {
+  if (p.bias != nullptr) Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+  if (!InFp8(p)) return;
+  Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.right_scale);
+  Set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.left_scale);
 }
 
 Operation OperationOf(const Product& p) {
@@ -85,10 +111,8 @@ Operation OperationOf(const Product& p) {
   Operation operation(made);
   Set(operation, CUBLASLT_MATMUL_DESC_TRANSA, p.right_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   Set(operation, CUBLASLT_MATMUL_DESC_TRANSB, p.left_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (p.bias != nullptr) {
-    Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
-  }
+  if (p.bias != nullptr) Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  SetPointers(operation, p);
   return operation;
 }
 
@@ -160,7 +184,7 @@ void Products::Run(const Product& p) {
     found = state_->plans.emplace(key, MakePlan(state_->handle.get(), p)).first;
   }
   const Plan& plan = found->second;
-  if (p.bias != nullptr) Set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+  SetPointers(plan.operation, p);
   const float alpha = 1;
   const float beta = p.addend.empty() ? 0 : 1;
   CheckBlas(cublasLtMatmul(state_->handle.get(), plan.operation.get(), &alpha, p.right.data,

@@ -10,13 +10,15 @@
 
 namespace temper::cuda_ops {
 
-// out = left right + addend + bias, where either factor may be stored transposed. Factors are
-// bf16, and sums fp32.
+// out = left right + addend + bias, where either factor may be stored transposed. Sums are fp32.
+// Factors are bf16, or both FP8 with scales, and then only the right one is stored transposed.
 struct Product {
   Tensor left;
   bool left_transposed = false;
   Tensor right;
   bool right_transposed = false;
+  const float* left_scale = nullptr;
+  const float* right_scale = nullptr;
   Tensor addend;               // Optional, of out's type. It may be `out`.
   const void* bias = nullptr;  // Optional: a row of out's type.
   Tensor out;                  // bf16 or fp32

@@ -111,4 +111,13 @@ at::Tensor GatedDelta(const OpsShape& shape, const at::Tensor& qkv, const at::Te
   return JoinHeads(at::cat(ys, 1));
 }
 
+double Fp8Scale(double largest, DType type) {
+  if (!std::isfinite(largest)) return NAN;
+  const double end = type == DType::kE4M3 ? 448 : 57'344;
+  const double step = type == DType::kE4M3 ? 4 : 256;
+  double scale = 0x1p-56;
+  while (largest > end * scale) scale *= step;
+  return scale;
+}
+
 }  // namespace temper::formulas

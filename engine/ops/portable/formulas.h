@@ -20,6 +20,9 @@ at::Tensor NormAndRotate(const OpsShape& shape, const at::Tensor& x, const at::T
 at::Tensor GatedRmsNorm(const OpsShape& shape, const at::Tensor& x, const at::Tensor& gate,
                         const at::Tensor& weight);
 
+// A Factor's scale for its largest magnitude.
+double Fp8Scale(double largest, DType type);
+
 // These take one example, in the layouts of ops.h.
 at::Tensor Attention(const OpsShape& shape, const at::Tensor& q, const at::Tensor& k,
                      const at::Tensor& v);

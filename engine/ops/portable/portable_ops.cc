@@ -35,6 +35,10 @@ at::ScalarType TypeOf(DType dtype) {
       return at::kInt;
     case DType::kI16:
       return at::kShort;
+    case DType::kE4M3:
+      return at::kFloat8_e4m3fn;
+    case DType::kE5M2:
+      return at::kFloat8_e5m2;
     case DType::kByte:
       break;
   }
@@ -70,22 +74,28 @@ class PortableOps final : public Ops {
     angles_ = Indices(positions).to(at::kFloat).outer(frequencies).to(type_);
   }
 
-  void Linear(Tensor x, Tensor weight, Tensor bias, Tensor residual, Tensor y) override {
-    at::Tensor result = Read(x).mm(Read(weight).t());
+  void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+              Tensor y) override {
+    at::Tensor result = ReadFor(x, weight).mm(ReadFor(weight, x).t());
     if (!bias.empty()) result += Read(bias);
     if (!residual.empty()) result += Read(residual);
     View(y).copy_(result);
   }
-  void LinearBackwardInput(Tensor dy, Tensor weight, Tensor dx) override {
-    View(dx).copy_(Read(dy).mm(Read(weight)));
+  void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+    View(dx).copy_(ReadFor(dy, weight).mm(ReadFor(weight, dy)));
   }
-  void LinearBackwardWeight(Tensor dy, Tensor x, Write write, Tensor d_weight,
+  void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+    View(dx).copy_(Read(dx).addmm(ReadFor(dy, weight), ReadFor(weight, dy)));
+  }
+  void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
                             Tensor d_bias) override {
     at::Tensor sum = Read(d_weight);
-    sum.addmm_(Read(dy).t(), Read(x), /*beta=*/write == Write::kAdd ? 1 : 0);
+    sum.addmm_(ReadFor(dy, x).t(), ReadFor(x, dy), /*beta=*/write == Write::kAdd ? 1 : 0);
     View(d_weight).copy_(sum);
-    if (!d_bias.empty()) View(d_bias).add_(Read(dy).sum(0));
+    if (!d_bias.empty()) View(d_bias).add_(Read(dy.plain).sum(0));
   }
+  void Scale(Tensor x, float factor) override { View(x).mul_(factor); }
+  void Quantise(const Factor& x) override { WriteFp8(x, View(x.plain)); }
 
   void Embed(Tensor table, Tensor y) override { View(y).copy_(View(table).index_select(0, ids_)); }
   void EmbedBackward(Tensor dy, Tensor d_table) override {
@@ -93,21 +103,29 @@ class PortableOps final : public Ops {
     View(d_table).index_add_(0, ids_, rows.to(TypeOf(d_table.dtype)));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, Tensor y) override {
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) override {
     if (!residual.empty()) View(x).copy_(Read(x) + Read(residual));
-    Forward(NormFormula(), {Input(x), Parameter(weight)}, View(y));
+    WriteFp8(y, Forward(NormFormula(), {Input(x), Parameter(weight)}, Plain(y, x)));
   }
-  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, Tensor dx,
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Factor& dx,
                        Tensor d_weight) override {
     const at::Tensor sum = Read(x).new_empty({x.rows, x.cols});
     Backward(NormFormula(), {{View(x), sum}, Parameter(weight, d_weight)}, View(dy));
-    View(dx).copy_(d_residual.empty() ? sum : sum + Read(d_residual));
+    WriteFp8(dx, View(dx.plain).copy_(d_residual.empty() ? sum : sum + Read(d_residual)));
   }
 
-  void SwiGlu(Tensor gate_up, Tensor y) override { View(y).copy_(formulas::SwiGlu(Read(gate_up))); }
-  void SwiGluBackward(Tensor dy, Tensor gate_up, Tensor d_gate_up) override {
+  void SwiGlu(const Factor& gate_up, const Factor& y) override {
+    Quantise(gate_up);
+    WriteFp8(y, Plain(y, gate_up.plain).copy_(formulas::SwiGlu(Read(gate_up.plain))));
+  }
+  void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) override {
     const Formula formula = [](const Tensors& in) { return formulas::SwiGlu(in[0]); };
-    View(dy).copy_(Backward(formula, {Input(gate_up, d_gate_up)}, View(dy)));
+    const at::Tensor gradient = Plain(d_gate_up, dy.plain);
+    const at::Tensor y = Backward(formula, {{ReadFor(gate_up, gate_up), gradient}}, View(dy.plain));
+    WriteFp8(d_gate_up, gradient);
+    WriteFp8(
+        dy,
+        Plain(gate_up.has_fp8() ? Factor({}, dy.fp8, dy.transposed, {}) : dy, dy.plain).copy_(y));
   }
 
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
@@ -132,8 +150,9 @@ class PortableOps final : public Ops {
                 {Input(q, dq), Input(k, dk), Input(v, dv)}, dy);
   }
 
-  void AttentionGate(Tensor x, Tensor projected, Tensor y) override {
-    Forward(GateFormula, {{Heads(x)}, {Gates(projected)}}, Heads(y));
+  void AttentionGate(Tensor x, Tensor projected, const Factor& y) override {
+    const at::Tensor heads = Plain(y, x).unflatten(1, {-1, shape_.head_dim});
+    WriteFp8(y, Forward(GateFormula, {{Heads(x)}, {Gates(projected)}}, heads).flatten(1));
   }
   void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
                              Tensor d_projected) override {
@@ -157,8 +176,9 @@ class PortableOps final : public Ops {
     EachExample(&PortableOps::Backward, DeltaFormula(), DeltaArguments(in, d_in), dy);
   }
 
-  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, Tensor y) override {
-    Forward(GatedNormFormula(), {Input(x), Input(gate), Parameter(weight)}, View(y));
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) override {
+    WriteFp8(y,
+             Forward(GatedNormFormula(), {Input(x), Input(gate), Parameter(weight)}, Plain(y, x)));
   }
   void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
                             Tensor d_gate, Tensor d_weight) override {
@@ -188,6 +208,15 @@ class PortableOps final : public Ops {
     }
   }
   void Add(Tensor x, Tensor y) override { View(y).add_(View(x)); }
+
+  void RaiseLargest(Tensor x, Tensor largest) override {
+    if (!x.empty()) View(largest).copy_(View(largest).maximum(View(x).abs().max()));
+  }
+  void QuantiseWeights(Tensor x, Tensor largest, Tensor fp8, Tensor scale) override {
+    const double right = formulas::Fp8Scale(View(largest).item<double>(), DType::kE4M3);
+    View(scale).fill_(right);
+    if (!x.empty()) View(fp8).copy_(Read(x) / right);
+  }
 
   void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {
     const double norm = std::sqrt(View(squared_norm).item<double>());
@@ -235,6 +264,25 @@ class PortableOps final : public Ops {
   at::Tensor Indices(const std::vector<int32_t>& values) const {
     return at::tensor(values).to(device_, at::kLong);
   }
+
+  // x as its product with `other` sees it.
+  at::Tensor ReadFor(const Factor& x, const Factor& other) const {
+    if (!x.has_fp8() || !other.has_fp8()) return Read(x.plain);
+    return (x.fp8.empty() ? Read(x.transposed).t() : Read(x.fp8)) * Read(x.scale);
+  }
+  // Where to write y's plain form: a temporary of the type of `like`, if y has none.
+  at::Tensor Plain(const Factor& y, Tensor like) const {
+    return y.plain.empty() ? View(like).new_empty({y.rows(), y.cols()}) : View(y.plain);
+  }
+  void WriteFp8(const Factor& y, const at::Tensor& plain) const {
+    if (!y.has_fp8()) return;
+    const double scale = formulas::Fp8Scale(plain.abs().max().item<double>(), y.fp8_type());
+    const at::Tensor scaled = plain.to(type_) / scale;
+    View(y.scale).fill_(scale);
+    if (!y.fp8.empty()) View(y.fp8).copy_(scaled);
+    if (!y.transposed.empty()) View(y.transposed).copy_(scaled.t());
+  }
+
   Argument Input(Tensor x, Tensor dx = {}) const { return {View(x), View(dx)}; }
   Argument Parameter(Tensor x, Tensor dx = {}) const { return {View(x), View(dx), true}; }
 

@@ -1,0 +1,72 @@
+// The RMS norm of rms_norm.cuh, with results in FP8. Blocks loop over rows.
+#include "kernels/column_sums.h"
+#include "kernels/fp8/quantiser.cuh"
+#include "kernels/rms_norm.cuh"
+
+namespace temper::kernels::fp8 {
+namespace {
+
+using namespace rms_norm;
+
+template <Format kFormat>
+struct Writer {
+  const Forms& to;
+  Quantiser<kFormat> quantiser;
+
+  __device__ explicit Writer(const Forms& forms) : to(forms), quantiser(forms.scale) {}
+
+  __device__ void operator()(int64_t row, int col, const Floats& x) {
+    const uint4 bits = Pack(x);
+    if (to.plain.data) *Address(to.plain, row, col) = bits;
+    *At(to.values, row, col) = quantiser.Round(bits);
+  }
+};
+
+template <bool kAdd>
+__global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
+    RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Forms y, Attempt attempt) {
+  if (attempt.needless()) return;
+  // Rows use the two in turn, so that each one's barrier frees the other's slots.
+  __shared__ float sums[2][kWarp];
+  Writer<Format::kE4M3> writer(y);
+  int turn = 0;
+  for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x, turn ^= 1) {
+    NormaliseRow<kAdd>(x, residual, scale, row, sums[turn], writer);
+  }
+  attempt.End(writer.quantiser);
+}
+
+__global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
+    RmsNormBackwardKernel(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Forms dx,
+                          float* partials, Attempt attempt) {
+  Writer<Format::kE5M2> writer(dx);
+  BackwardRows(dy, x, scale, d_residual, partials, writer);
+  attempt.End(writer.quantiser);
+}
+
+}  // namespace
+
+void RmsNorm(Matrix x, Matrix residual, NormScale scale, Forms y, Queue queue) {
+  const int threads = ThreadsFor(x.cols, kForward);
+  for (const bool second : {false, true}) {
+    const auto kernel = residual.data && !second ? RmsNormKernel<true> : RmsNormKernel<false>;
+    kernel<<<ResidentBlocks(kernel, threads, x.rows), threads, 0, queue.stream>>>(
+        x, residual, scale, y, {queue.search, second});
+  }
+  if (y.transposed.data) Transpose(y, queue.stream);
+}
+
+void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Forms dx,
+                     float* d_weight, Partials partials, Queue queue) {
+  const int threads = ThreadsFor(x.cols, kBackward);
+  const unsigned blocks =
+      ResidentBlocks(RmsNormBackwardKernel, threads, std::min(x.rows, partials.size / x.cols));
+  RmsNormBackwardKernel<<<blocks, threads, 0, queue.stream>>>(dy, x, scale, d_residual, dx,
+                                                              partials.data, {queue.search, false});
+  AddPartialSums(partials.data, blocks, x.cols, d_weight, nullptr, queue.stream);
+  QuantiseIfMissed({.plain = dx.plain, .values = dx.values, .scale = dx.scale}, Format::kE5M2,
+                   queue);
+  if (dx.transposed.data) Transpose(dx, queue.stream);
+}
+
+}  // namespace temper::kernels::fp8
