@@ -1,7 +1,8 @@
 // Times the gated delta rule against its floor: the time to copy as many bytes as its inputs and
 // outputs hold.
 //
-// usage: gated_delta_bench [REPEATS]
+// usage: gated_delta_bench [REPEATS [all|sm80|hopper]]
+// With 0 repeats, for a profiler, each kernel runs once on one pack.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -81,13 +82,14 @@ Memory Normal(int64_t count) {
   return memory;
 }
 
-// The mean of back-to-back runs, after one to warm up.
+// The mean of back-to-back runs, after one to warm up. With no repeats, the time of that one.
 double Milliseconds(int repeats, const std::function<void()>& run) {
   cudaEvent_t start = nullptr;
   cudaEvent_t stop = nullptr;
   Check(cudaEventCreate(&start));
   Check(cudaEventCreate(&stop));
-  run();
+  if (repeats > 0) run();
+  repeats = std::max(repeats, 1);
   Check(cudaEventRecord(start));
   for (int n = 0; n < repeats; ++n) run();
   Check(cudaEventRecord(stop));
@@ -118,8 +120,9 @@ Memory UploadTable(const GatedDeltaShape& shape, const Lengths& lengths) {
   return Upload(table);
 }
 
-void Time(const Workload& workload, int64_t heads, int repeats, double bytes_per_millisecond) {
-  const GatedDeltaShape shape{workload.tokens, kKeyHeads, heads, kDim, kDim};
+void Time(const Workload& workload, int64_t heads, bool hopper, int repeats,
+          double bytes_per_millisecond) {
+  const GatedDeltaShape shape{workload.tokens, kKeyHeads, heads, kDim, kDim, hopper};
   const int64_t values = heads * kDim;
   const int64_t width = 2 * kKeyHeads * kDim + values;
   const Memory qkv = Normal(shape.tokens * width);
@@ -144,35 +147,51 @@ void Time(const Workload& workload, int64_t heads, int repeats, double bytes_per
   const Memory scratch = Allocate(GatedDeltaScratchBytes(shape));
   const Memory saved = Allocate(GatedDeltaSavedBytes(shape));
 
-  double forward = 0;
-  double backward = 0;
-  for (const Lengths& pack : workload.packs) {
-    const Memory table = UploadTable(shape, pack);
-    const GatedDeltaContext context{shape, static_cast<int32_t*>(table.get()), scratch.get()};
-    forward += Milliseconds(
-        repeats, [&] { GatedDeltaForward(context, in, {y.get(), values}, saved.get()); });
-    backward += Milliseconds(
-        repeats, [&] { GatedDeltaBackward(context, in, {dy.get(), values}, saved.get(), d_in); });
+  std::printf("%-10s %2ld/%2ld %7s", workload.name, kKeyHeads, heads, hopper ? "Hopper" : "sm_80");
+  for (void* saving : {saved.get(), static_cast<void*>(nullptr)}) {
+    double forward = 0;
+    double backward = 0;
+    for (const Lengths& pack : workload.packs) {
+      const Memory table = UploadTable(shape, pack);
+      const GatedDeltaContext context{shape, static_cast<int32_t*>(table.get()), scratch.get()};
+      forward +=
+          Milliseconds(repeats, [&] { GatedDeltaForward(context, in, {y.get(), values}, saving); });
+      backward += Milliseconds(
+          repeats, [&] { GatedDeltaBackward(context, in, {dy.get(), values}, saving, d_in); });
+    }
+    forward /= workload.packs.size();
+    backward /= workload.packs.size();
+    std::printf(" %8.3f %8.3f %8.3f", forward, backward, forward + backward);
   }
-  forward /= workload.packs.size();
-  backward /= workload.packs.size();
-  const double floor = shape.tokens * (3 * width + 2 * values) * 2 / bytes_per_millisecond;
-  std::printf("%-10s %2ld/%2ld %9.3f %9.3f %9.3f %9.3f\n", workload.name, kKeyHeads, heads, forward,
-              backward, forward + backward, floor);
+  std::printf(" %8.3f\n", shape.tokens * (3 * width + 2 * values) * 2 / bytes_per_millisecond);
+  std::fflush(stdout);
+}
+
+const Workload kOnePack = {"one pack", 8192, {{1214, 1213, 1213, 1206, 1205, 1203, 934}}};
+
+void TimeAll(int repeats, const std::string& kernels) {
+  if (repeats < 0 || (kernels != "all" && kernels != "sm80" && kernels != "hopper")) {
+    throw std::invalid_argument("usage: gated_delta_bench [REPEATS [all|sm80|hopper]]");
+  }
+  const double bandwidth = CopyBytesPerMillisecond(repeats);
+  std::printf("copy: %.0f GB/s; times in ms\n%51s %26s\n", bandwidth / 1e6, "saving",
+              "saving nothing");
+  std::printf(
+      "packs      heads kernels  forward backward     both  forward backward     both    floor\n");
+  const bool has_hopper = gated_delta::CurrentDevice(nullptr).major == 9;
+  for (const bool hopper : {false, true}) {
+    if (kernels == "all" ? hopper && !has_hopper : hopper != (kernels == "hopper")) continue;
+    for (const Workload& workload : repeats == 0 ? std::vector{kOnePack} : Workloads()) {
+      for (const int heads : {48, 32, 16}) Time(workload, heads, hopper, repeats, bandwidth);
+    }
+  }
 }
 
 }  // namespace
 }  // namespace temper::kernels
 
 int main(int argc, char** argv) try {
-  const int repeats = argc > 1 ? std::stoi(argv[1]) : 20;
-  if (repeats < 1) throw std::invalid_argument("REPEATS must be 1 or more");
-  const double bandwidth = temper::kernels::CopyBytesPerMillisecond(repeats);
-  std::printf("copy: %.0f GB/s; times in ms\n%-10s %5s %9s %9s %9s %9s\n", bandwidth / 1e6, "packs",
-              "heads", "forward", "backward", "both", "floor");
-  for (const auto& workload : temper::kernels::Workloads()) {
-    for (const int heads : {48, 32, 16}) temper::kernels::Time(workload, heads, repeats, bandwidth);
-  }
+  temper::kernels::TimeAll(argc > 1 ? std::stoi(argv[1]) : 20, argc > 2 ? argv[2] : "all");
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gated_delta_bench: %s\n", error.what());

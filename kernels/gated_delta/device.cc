@@ -9,6 +9,7 @@ Device CurrentDevice(cudaStream_t stream) {
   int index = 0;
   Check(cudaGetDevice(&index));
   Device device{.stream = stream};
+  Check(cudaDeviceGetAttribute(&device.major, cudaDevAttrComputeCapabilityMajor, index));
   Check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index));
   Check(
       cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));

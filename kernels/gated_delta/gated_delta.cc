@@ -11,6 +11,7 @@
 namespace temper::kernels {
 namespace {
 
+namespace hopper = gated_delta::hopper;
 using gated_delta::Chunk;
 using gated_delta::Counts;
 using gated_delta::Device;
@@ -98,45 +99,52 @@ class Carver {
   int64_t bytes_ = 0;
 };
 
-// Per byte, the prepared chunks are far cheaper to rebuild than a projection's output. So they are
-// saved only for the few heads of small models, which have memory to spare.
-bool SavesPrepared(const GatedDeltaShape& shape) { return shape.value_heads <= 16; }
-
-struct Bytes {
-  int64_t saved;
-  int64_t scratch;
-};
-
-Bytes PlaceArrays(const GatedDeltaShape& shape, void* saved_buffer, void* scratch_buffer,
-                  Problem& problem) {
-  CheckShape(shape);
-  Carver saved(saved_buffer);
-  Carver scratch(scratch_buffer);
-  Carver& prepared = SavesPrepared(shape) ? saved : scratch;
-  const int64_t rows = shape.value_heads * shape.tokens;
-  prepared.Take(problem.scan_rows, rows);
-  prepared.Take(problem.gate_rows, rows);
-  prepared.Take(problem.norms, shape.key_heads * shape.tokens);
-  const int64_t states = (shape.tokens - 1) / kChunk * shape.value_heads;
-  scratch.Take(problem.updates, rows * kHeadDim);
-  scratch.Take(problem.states, states * gated_delta::kStateBytes);
-  scratch.Take(problem.d_states, states * gated_delta::kStateBytes);
-  scratch.Take(problem.gate_sums, rows);
-  return {saved.bytes(), scratch.bytes()};
+int64_t StatesBytes(const GatedDeltaShape& shape) {
+  return (shape.tokens - 1) / kChunk * shape.value_heads * gated_delta::kStateBytes;
 }
 
-Bytes CountBytes(const GatedDeltaShape& shape) {
-  Problem unused{};
-  return PlaceArrays(shape, nullptr, nullptr, unused);
+// What the forward pass can leave for the backward pass.
+void PlaceSaved(const GatedDeltaShape& shape, Carver& carver, Problem& problem) {
+  const int64_t rows = shape.value_heads * shape.tokens;
+  carver.Take(problem.triangles, rows * gated_delta::kTrianglePieces);
+  carver.Take(problem.factors, rows);
+  carver.Take(problem.gate_rows, rows);
+  carver.Take(problem.norms, shape.key_heads * shape.tokens);
+  if (shape.hopper) {
+    carver.Take(problem.updates, rows * kHeadDim);
+    carver.Take(problem.states, StatesBytes(shape));
+  }
+}
+
+void PlaceScratch(const GatedDeltaShape& shape, Carver& carver, Problem& problem) {
+  const int64_t rows = shape.value_heads * shape.tokens;
+  PlaceSaved(shape, carver, problem);
+  carver.Take(problem.gate_sums, rows);
+  if (shape.hopper) {
+    carver.Take(problem.counters, 1 + rows);
+  } else {
+    carver.Take(problem.updates, rows * kHeadDim);
+    carver.Take(problem.states, StatesBytes(shape));
+    carver.Take(problem.d_states, StatesBytes(shape));
+  }
+}
+
+// Returns the bytes that `place` takes.
+int64_t Place(decltype(PlaceSaved) place, const GatedDeltaShape& shape, void* buffer,
+              Problem& problem) {
+  CheckShape(shape);
+  Carver carver(buffer);
+  place(shape, carver, problem);
+  return carver.bytes();
 }
 
 // The part that both passes share.
 Problem MakeProblem(const GatedDeltaContext& context, const GatedDeltaInputs& in, void* saved) {
   const GatedDeltaShape& shape = context.shape;
   Problem problem{};
-  PlaceArrays(shape, saved, context.scratch, problem);
-  Checked(context.scratch, kBufferAlignment, "scratch");
-  if (SavesPrepared(shape)) Checked(saved, kBufferAlignment, "saved");
+  Place(PlaceScratch, shape, Checked(context.scratch, kBufferAlignment, "scratch"), problem);
+  if (saved != nullptr)
+    Place(PlaceSaved, shape, Checked(saved, kBufferAlignment, "saved"), problem);
   problem.tokens = shape.tokens;
   problem.key_heads = shape.key_heads;
   problem.value_heads = shape.value_heads;
@@ -157,19 +165,29 @@ Device FindDevice(const GatedDeltaContext& context) {
   if (context.shared_memory_limit != 0) {
     device.shared_bytes = std::min(device.shared_bytes, context.shared_memory_limit);
   }
-  if (device.shared_bytes < gated_delta::kLeastSharedBytes) {
+  if (context.shape.hopper && device.major != 9) {
+    Refuse("the Hopper kernels need compute capability 9, and this GPU has " +
+           std::to_string(device.major));
+  }
+  const int needed = context.shape.hopper ? hopper::kSharedBytes : gated_delta::kLeastSharedBytes;
+  if (device.shared_bytes < needed) {
     Refuse("a block may use " + std::to_string(device.shared_bytes) +
-           " bytes of shared memory, and the kernels need " +
-           std::to_string(gated_delta::kLeastSharedBytes));
+           " bytes of shared memory, and the kernels need " + std::to_string(needed));
   }
   return device;
 }
 
 }  // namespace
 
-int64_t GatedDeltaSavedBytes(const GatedDeltaShape& shape) { return CountBytes(shape).saved; }
+int64_t GatedDeltaSavedBytes(const GatedDeltaShape& shape) {
+  Problem unused{};
+  return Place(PlaceSaved, shape, nullptr, unused);
+}
 
-int64_t GatedDeltaScratchBytes(const GatedDeltaShape& shape) { return CountBytes(shape).scratch; }
+int64_t GatedDeltaScratchBytes(const GatedDeltaShape& shape) {
+  Problem unused{};
+  return Place(PlaceScratch, shape, nullptr, unused);
+}
 
 int64_t GatedDeltaTableSize(const GatedDeltaShape& shape) {
   CheckShape(shape);
@@ -214,14 +232,19 @@ void GatedDeltaForward(const GatedDeltaContext& context, const GatedDeltaInputs&
   problem.y = CheckedRows(y, context.shape.value_heads * kHeadDim, 16, "y");
   const Device device = FindDevice(context);
   LaunchPrepare(problem, device);
-  LaunchForwardScan(problem, device);
+  if (context.shape.hopper) {
+    LaunchForward(problem, device,
+                  saved == nullptr ? hopper::Writes::kOutputs : hopper::Writes::kBoth);
+  } else {
+    LaunchForwardScan(problem, device);
+  }
 }
 
 void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs& in,
                         GatedDeltaColumns<const void> dy, const void* saved,
                         const GatedDeltaGradients& d_in) {
   const GatedDeltaShape& shape = context.shape;
-  // Only LaunchPrepare writes to what is saved.
+  // Nothing below writes to `saved`.
   Problem problem = MakeProblem(context, in, const_cast<void*>(saved));
   problem.dy = CheckedRows(dy, shape.value_heads * kHeadDim, 16, "dy");
   SplitQkv(shape, d_in.qkv, "d_qkv", problem.dq, problem.dk, problem.dv);
@@ -230,9 +253,14 @@ void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs
   problem.d_a_log = Checked(d_in.a_log, 4, "d_a_log");
   problem.d_dt_bias = Checked(d_in.dt_bias, 4, "d_dt_bias");
   const Device device = FindDevice(context);
-  if (!SavesPrepared(shape)) LaunchPrepare(problem, device);
-  LaunchBackwardScans(problem, device);
-  LaunchGradients(problem, device);
+  if (saved == nullptr) LaunchPrepare(problem, device);
+  if (shape.hopper) {
+    if (saved == nullptr) LaunchForward(problem, device, hopper::Writes::kStates);
+    hopper::LaunchBackward(problem, device);
+  } else {
+    LaunchBackwardScans(problem, device);
+    LaunchGradients(problem, device);
+  }
 }
 
 }  // namespace temper::kernels

@@ -26,6 +26,7 @@ struct GatedDeltaShape {
   int64_t value_heads = 0;  // A multiple of key_heads.
   int64_t key_dim = 0;      // Only 128.
   int64_t value_dim = 0;    // Only 128.
+  bool hopper = false;      // Use the kernels that only sm_90 runs. The others need sm_80 or later.
 };
 
 // Some columns of a row-major bf16 matrix that has a row a token. The stride counts elements.
@@ -72,7 +73,8 @@ int64_t GatedDeltaTableSize(const GatedDeltaShape& shape);  // In elements.
 void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
                          std::span<int32_t> table);
 
-// y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned, and unused if its size is 0.
+// y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned, or null: then the forward
+// pass saves nothing, and the backward pass rebuilds what it needs, to the same bits.
 void GatedDeltaForward(const GatedDeltaContext& context, const GatedDeltaInputs& in,
                        GatedDeltaColumns<void> y, void* saved);
 void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs& in,

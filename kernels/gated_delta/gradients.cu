@@ -68,9 +68,9 @@ TEMPER_DEVICE void FetchKeys(const Problem& p, Shared& shared, const Item& item)
     CopyAsync16(shared.k.Piece(token, piece), From(p.k, row, column).data, valid);
   });
   if (const int token = ThreadIndex(); token < kChunk) {
-    CopyAsync8(shared.norms + token,
-               p.norms + HeadToken(p, item.key_head, item.chunk.start + token),
-               token < item.chunk.length);
+    CopyAsync16(shared.norms + token,
+                p.norms + HeadToken(p, item.key_head, item.chunk.start + token),
+                token < item.chunk.length);
   }
   CommitCopies();
 }
@@ -172,19 +172,6 @@ TEMPER_DEVICE void ComputeCosines(Shared& shared) {
     const Block gram = Gram(Side() == 0 ? shared.q : shared.k, i, shared.k, j);
     shared.triangles[Side()][TriangleIndex(i, j)].Put(ToFp16(Normalise(shared, gram, j)));
   }
-}
-
-// Sums four columns over the eight lanes that share them, halving what a lane holds at each step.
-TEMPER_DEVICE void StoreColumnSums(const float (&columns)[4], float* sums) {
-  const bool high = (Lane() & 16) != 0;
-  const bool odd = (Lane() & 8) != 0;
-  const float even_sum =
-      (high ? columns[2] : columns[0]) + ShuffleXor(high ? columns[0] : columns[2], 16);
-  const float odd_sum =
-      (high ? columns[3] : columns[1]) + ShuffleXor(high ? columns[1] : columns[3], 16);
-  const float sum =
-      SumLanes<4, 8>((odd ? odd_sum : even_sum) + ShuffleXor(odd ? even_sum : odd_sum, 8));
-  if ((Lane() & 4) == 0) sums[SlotColumn(Lane() >> 3)] = sum;
 }
 
 // Adds a block of a head's A or B to those of the earlier heads.
@@ -362,8 +349,6 @@ TEMPER_KERNEL(kGradientThreads, 1) void GradientsKernel(Problem p, int ring_size
   }
 }
 
-TEMPER_KERNEL(32, 1) void GateSumsKernel(Problem p) { AddGateSums(p, BlockIndex()); }
-
 }  // namespace
 
 void LaunchGradients(const Problem& problem, const Device& device) {
@@ -373,7 +358,7 @@ void LaunchGradients(const Problem& problem, const Device& device) {
   const int blocks = std::min(problem.tokens * problem.key_heads, device.multiprocessors);
   Launch(GradientsKernel, blocks, kGradientThreads, sizeof(Shared) + ring_size * sizeof(Slice),
          device, problem, ring_size);
-  Launch(GateSumsKernel, problem.value_heads, 32, 0, device, problem);
+  LaunchGateSums(problem, device, &problem.counts->chunks);
 }
 
 }  // namespace temper::kernels::gated_delta

@@ -24,7 +24,7 @@ struct Shared {
     struct {
       Tile<kHeadDim> q, k;
     } inputs;
-    ScanRows<16> outputs[kWarps];
+    Triangles<16> outputs[kWarps];
   };
   PackedBlock key_key[kTriangleBlocks];    // Strictly lower.
   PackedBlock query_key[kTriangleBlocks];  // Lower.
@@ -150,11 +150,11 @@ TEMPER_DEVICE void Invert(Shared& shared, Fp16Block (&inverse)[kTriangleBlocks])
   }
 }
 
-// Lays out the ScanRows of block b of the chunk's tokens.
+// Lays out the triangles' rows for block b of the chunk's tokens.
 TEMPER_DEVICE void ComposeRows(Shared& shared, const Fp16Block (&inverse)[kTriangleBlocks], int b) {
   const float* sums = shared.log2_decay_sums[Warp()];
   const float* betas = shared.betas[Warp()];
-  ScanRows<16>& out = shared.outputs[Warp()];
+  Triangles<16>& out = shared.outputs[Warp()];
 #pragma unroll
   for (int j = 0; j <= b; ++j) {
     const Block t = Scale(Widen(Transpose(inverse[TriangleIndex(b, j)])), [&](int e) {
@@ -177,32 +177,36 @@ TEMPER_DEVICE void ComposeRows(Shared& shared, const Fp16Block (&inverse)[kTrian
     });
     Store(out, 0, i + 1, ToBf16(transposed));
   }
-  if (Lane() < 16) {
-    const int token = 16 * b + Lane();
+}
+
+TEMPER_DEVICE void WriteFactors(const Problem& p, Shared& shared, Chunk chunk, int head) {
+  const float* sums = shared.log2_decay_sums[Warp()];
+  for (int token = Lane(); token < chunk.length; token += 32) {
     const float read = Exp2(sums[token]);
-    ScanRow& row = out.rows[Lane()];
-    row.query_read = read * shared.query_norms[token] * kQueryScale;
-    row.key_read = read * shared.key_norms[token];
-    row.key_write = Decay(sums[kChunk - 1], sums[token]) * shared.key_norms[token];
-    row.decay = Exp2(sums[kChunk - 1]);
+    p.factors[HeadToken(p, head, chunk.start + token)] = {
+        .query_read = read * shared.query_norms[token] * kQueryScale,
+        .key_read = read * shared.key_norms[token],
+        .key_write = Decay(sums[kChunk - 1], sums[token]) * shared.key_norms[token],
+        .decay = Exp2(sums[kChunk - 1])};
   }
 }
 
 TEMPER_DEVICE void WriteRows(const Problem& p, Shared& shared, Chunk chunk, int head,
                              const Fp16Block (&inverse)[kTriangleBlocks]) {
-  constexpr int kPieces = sizeof(ScanRow) / 16;
-  const auto* from = reinterpret_cast<const uint4*>(&shared.outputs[Warp()]);
-  auto* to = reinterpret_cast<uint4*>(p.scan_rows + HeadToken(p, head, chunk.start));
+  const int row = Lane() & 15;
+  const int half = Lane() >> 4;
+  TrianglePiece* to = PieceOf(p, head, half, chunk.start + row);
 #pragma unroll
   for (int b = 0; b < kChunkBlocks; ++b) {
     if (16 * b >= chunk.length) break;
     ComposeRows(shared, inverse, b);
     SyncWarp();
-    const int rows = chunk.length - 16 * b < 16 ? chunk.length - 16 * b : 16;
+    if (16 * b + row < chunk.length) {
 #pragma unroll
-    for (int first = 0; first < 16 * kPieces; first += 32) {
-      const int piece = first + Lane();
-      if (piece < rows * kPieces) to[16 * b * kPieces + piece] = from[piece];
+      for (int piece = 0; piece < kTrianglePieces; piece += 2) {
+        *reinterpret_cast<uint4*>(to + piece * p.tokens + 16 * b) =
+            *reinterpret_cast<uint4*>(&shared.outputs[Warp()].pieces[piece + half][row]);
+      }
     }
     SyncWarp();
   }
@@ -227,16 +231,17 @@ TEMPER_KERNEL(kThreads, 4) void PrepareKernel(Problem p) {
     ComputeNorms(shared.inputs.q, shared.query_norms);
     ComputeNorms(shared.inputs.k, shared.key_norms);
     SyncBlock();
-    if (const int token = ThreadIndex(); token < chunk.length) {
+    ComputeGrams(shared);
+    SyncBlock();
+    if (const int token = kThreads - 1 - ThreadIndex(); token < chunk.length) {
       p.norms[HeadToken(p, key_head, chunk.start + token)] = {shared.query_norms[token],
                                                               shared.key_norms[token]};
     }
-    ComputeGrams(shared);
-    SyncBlock();
 
     while (head < end) {
       Fp16Block inverse[kTriangleBlocks];
       Invert(shared, inverse);
+      WriteFactors(p, shared, chunk, head);
       WriteRows(p, shared, chunk, head, inverse);
       head += kWarps;
       if (head < end) ComputeGates(p, shared, chunk, head);

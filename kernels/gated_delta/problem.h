@@ -40,12 +40,15 @@ struct alignas(8) Chunk {
   bool last;
 };
 
-// All that the scans need of one token and value head, beside q, k and v. The size is an odd
-// multiple of 16 bytes, so rows of these fall in different banks of shared memory.
-struct alignas(16) ScanRow {
-  // For a token in the chunk's block b of 16: blocks 0 to b of its row of T, and then blocks b to 3
-  // of its column of P, in bf16.
-  uint16_t triangles[kChunk + 16];
+// A token in a chunk's block b of 16 has a row of bf16: blocks 0 to b of its row of T, and then
+// blocks b to 3 of its column of P. Each piece of these rows is in an array of its own.
+struct alignas(16) TrianglePiece {
+  uint16_t elements[8];
+};
+inline constexpr int kTrianglePieces = (kChunk + 16) / 8;
+
+// What else the scans need of one token and value head.
+struct alignas(16) ScanFactors {
   float query_read;  // exp(c) / (|q| sqrt(kHeadDim))
   float key_read;    // exp(c) / |k|
   float key_write;   // exp(c[63] - c) / |k|
@@ -60,7 +63,8 @@ struct alignas(16) GateRow {
   float odds;   // (1 - beta) / beta
 };
 
-struct alignas(8) InverseNorms {
+// Padded to the least that the copy engine moves.
+struct alignas(16) InverseNorms {
   float query;
   float key;
 };
@@ -94,30 +98,46 @@ struct Problem {
   float* d_a_log;
   float* d_dt_bias;
 
-  ScanRow* scan_rows;   // [value_heads, tokens]
-  GateRow* gate_rows;   // [value_heads, tokens]
-  InverseNorms* norms;  // [key_heads, tokens]
+  TrianglePiece* triangles;  // [value_heads, kTrianglePieces, tokens]
+  ScanFactors* factors;      // [value_heads, tokens]
+  GateRow* gate_rows;        // [value_heads, tokens]
+  InverseNorms* norms;       // [key_heads, tokens]
 
-  // The backward pass's scratch. A state is kept only between two chunks of one example, in slot
-  // (the earlier chunk's start) / kChunk, which no other boundary shares.
+  // A state is kept only between two chunks of one example, in slot (the earlier chunk's start) /
+  // kChunk, which no other boundary shares.
   uint16_t* updates;    // U: [value_heads, tokens, kHeadDim]
-  char* states;         // [slots, value_heads] of S^T, as 8 x 8 packed blocks (tiles.cuh)
-  char* d_states;       // The same.
-  GateSums* gate_sums;  // [value_heads, tokens], of which an entry a chunk is used.
+  char* states;         // [slots, value_heads] of S^T, laid out as shared memory will hold it
+  char* d_states;       // The same. Only for sm_80.
+  GateSums* gate_sums;  // [value_heads, tokens], with an entry a chunk or an entry an example
+  int* counters;        // Only for Hopper: the next ticket, then the progress of each.
 };
 
 // The least shared memory that every kernel fits in: that of sm_86 and sm_89.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
-// Writes scan_rows, gate_rows and norms.
+// Writes triangles, factors, gate_rows and norms.
 void LaunchPrepare(const Problem& problem, const Device& device);
-// Writes y.
+// Adds the first `*count` of each head's gate_sums to d_a_log and d_dt_bias.
+void LaunchGateSums(const Problem& problem, const Device& device, const int32_t* count);
+
+// For sm_80 and later. Writes y.
 void LaunchForwardScan(const Problem& problem, const Device& device);
 // Writes updates, states, d_states and dv.
 void LaunchBackwardScans(const Problem& problem, const Device& device);
 // Writes the other gradients.
 void LaunchGradients(const Problem& problem, const Device& device);
 
+namespace hopper {
+
+inline constexpr int kSharedBytes = 227 * 1024;
+
+// Writes y, or updates and states, or all three.
+enum class Writes : uint8_t { kOutputs, kStates, kBoth };
+void LaunchForward(const Problem& problem, const Device& device, Writes writes);
+// Writes all gradients.
+void LaunchBackward(const Problem& problem, const Device& device);
+
+}  // namespace hopper
 }  // namespace temper::kernels::gated_delta
 
 #endif  // TEMPER_KERNELS_GATED_DELTA_PROBLEM_H_

@@ -29,7 +29,7 @@ TEMPER_DEVICE float Shuffle(float x, int lane) { return __shfl_sync(~0U, x, lane
 TEMPER_DEVICE float ShuffleXor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
 
 TEMPER_DEVICE char* SharedMemory() {
-  extern __shared__ __align__(128) char shared_memory[];
+  extern __shared__ __align__(1024) char shared_memory[];
   return shared_memory;
 }
 
@@ -41,12 +41,6 @@ TEMPER_DEVICE uint32_t SharedAddress(const void* pointer) {
 TEMPER_DEVICE void CopyAsync16(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
                "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-TEMPER_DEVICE void CopyAsync8(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "r"(valid ? 8 : 0)
                : "memory");
 }
 

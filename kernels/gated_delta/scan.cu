@@ -30,15 +30,11 @@ enum class Pass {
 struct Stage {
   Tile<kHeadDim> q, k;
   Tile<kColumns> values;  // The pass's input, which its output replaces.
-  ScanRows<kChunk> scan;
+  Triangles<kChunk> triangles;
+  ScanFactors factors[kChunk];
 };
 
 using State = Block[kHeadBlocks];
-
-// Multiplies each token's column of block j by a factor of its ScanRow.
-TEMPER_DEVICE Block ScaleTokens(const Block& block, Stage& stage, int j, float ScanRow::* factor) {
-  return Scale(block, [&](int e) { return stage.scan.rows[16 * j + Column(e)].*factor; });
-}
 
 // by_key += state K^T and, for outputs, by_query += state Q^T. Other passes keep the state.
 template <Pass kPass>
@@ -57,7 +53,7 @@ TEMPER_DEVICE void ReadState(Stage& stage, const State& state, PackedBlock* kept
 }
 
 TEMPER_DEVICE void DecayState(Stage& stage, State& state) {
-  const float decay = stage.scan.rows[0].decay;
+  const float decay = stage.factors[0].decay;
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) state[d] = Scale(state[d], [&](int) { return decay; });
 }
@@ -89,11 +85,12 @@ TEMPER_DEVICE void StepForward(Stage& stage, State& state, PackedBlock* kept, bo
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
     Block v = Widen(LeftTransposed(stage.values, j, Warp()));
-    const Block known = ScaleTokens(recalled[j], stage, j, &ScanRow::key_read);
+    const Block known = ScaleTokens(recalled[j], stage.factors, j, &ScanFactors::key_read);
 #pragma unroll
     for (int e = 0; e < 8; ++e) v.x[e] -= known.x[e];
     residual[j] = ToBf16(v);
-    if constexpr (kPass == Pass::kOutputs) y[j] = ScaleTokens(y[j], stage, j, &ScanRow::query_read);
+    if constexpr (kPass == Pass::kOutputs)
+      y[j] = ScaleTokens(y[j], stage.factors, j, &ScanFactors::query_read);
   }
 
   Block u[kChunkBlocks] = {};
@@ -101,9 +98,9 @@ TEMPER_DEVICE void StepForward(Stage& stage, State& state, PackedBlock* kept, bo
   for (int j = 0; j < kChunkBlocks; ++j) {
 #pragma unroll
     for (int i = j; i < kChunkBlocks; ++i) {
-      AddProduct(u[i], residual[j], Right(stage.scan, i, j));
+      AddProduct(u[i], residual[j], Right(stage.triangles, i, j));
       if constexpr (kPass == Pass::kOutputs) {
-        AddProduct(y[i], residual[j], RightTransposed(stage.scan, j, i + 1));
+        AddProduct(y[i], residual[j], RightTransposed(stage.triangles, j, i + 1));
       }
     }
   }
@@ -113,7 +110,7 @@ TEMPER_DEVICE void StepForward(Stage& stage, State& state, PackedBlock* kept, bo
   DecayState(stage, state);
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
-    WriteState(state, ScaleTokens(u[i], stage, i, &ScanRow::key_write), stage.k, i);
+    WriteState(state, ScaleTokens(u[i], stage.factors, i, &ScanFactors::key_write), stage.k, i);
   }
 }
 
@@ -128,11 +125,11 @@ TEMPER_DEVICE void StepBackward(Stage& stage, State& d_state, PackedBlock* kept,
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
     dy[i] = LeftTransposed(stage.values, i, Warp());
-    const Bf16Block written = ToBf16(ScaleTokens(du[i], stage, i, &ScanRow::key_write));
+    const Bf16Block written = ToBf16(ScaleTokens(du[i], stage.factors, i, &ScanFactors::key_write));
 #pragma unroll
     for (int j = 0; j <= i; ++j) {
-      AddProduct(dv[j], dy[i], Right(stage.scan, j, i + 1));
-      AddProduct(dv[j], written, RightTransposed(stage.scan, i, j));
+      AddProduct(dv[j], dy[i], Right(stage.triangles, j, i + 1));
+      AddProduct(dv[j], written, RightTransposed(stage.triangles, i, j));
     }
   }
   ReplaceValues(stage, dv);
@@ -141,8 +138,9 @@ TEMPER_DEVICE void StepBackward(Stage& stage, State& d_state, PackedBlock* kept,
   DecayState(stage, d_state);
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
-    WriteState(d_state, ScaleTokens(Widen(dy[i]), stage, i, &ScanRow::query_read), stage.q, i);
-    const Block read = ScaleTokens(dv[i], stage, i, &ScanRow::key_read);
+    WriteState(d_state, ScaleTokens(Widen(dy[i]), stage.factors, i, &ScanFactors::query_read),
+               stage.q, i);
+    const Block read = ScaleTokens(dv[i], stage.factors, i, &ScanFactors::key_read);
     WriteState(d_state, Scale(read, [](int) { return -1.0F; }), stage.k, i);
   }
 }
@@ -193,15 +191,16 @@ class Scan {
     const Rows<const uint16_t> values = kPass == Pass::kReverse ? p_.dy : p_.v;
     FetchTile<kThreads>(stage.values, From(values, start, head_ * kHeadDim + column_), length);
 
-    constexpr int kPieces = sizeof(ScanRow) / 16;
-    auto* to = reinterpret_cast<uint4*>(&stage.scan);
-    const auto* from = reinterpret_cast<const uint4*>(p_.scan_rows + HeadToken(p_, head_, start));
+    const int token = ThreadIndex() % kChunk;
 #pragma unroll
-    for (int first = 0; first < kChunk * kPieces; first += kThreads) {
-      const int piece = first + ThreadIndex();
-      if (first + kThreads <= kChunk * kPieces || piece < kChunk * kPieces) {
-        CopyAsync16(to + piece, from + piece, piece < length * kPieces);
-      }
+    for (int first = 0; first < kTrianglePieces; first += kThreads / kChunk) {
+      const int piece = first + ThreadIndex() / kChunk;
+      CopyAsync16(&stage.triangles.pieces[piece][token], PieceOf(p_, head_, piece, start + token),
+                  token < length);
+    }
+    if (ThreadIndex() < kChunk) {
+      CopyAsync16(stage.factors + token, p_.factors + HeadToken(p_, head_, start + token),
+                  token < length);
     }
     CommitCopies();
   }

@@ -119,11 +119,11 @@ struct alignas(128) PackedBlock {
 };
 
 template <int kRows>
-struct ScanRows {
-  ScanRow rows[kRows];
+struct Triangles {
+  TrianglePiece pieces[kTrianglePieces][kRows];
 
   TEMPER_DEVICE char* At(int i, int j, int row, int half) {
-    return reinterpret_cast<char*>(rows[i * 16 + row].triangles + j * 16 + half * 8);
+    return reinterpret_cast<char*>(&pieces[2 * j + half][16 * i + row]);
   }
 };
 
@@ -216,6 +216,16 @@ TEMPER_DEVICE Rows<Element> From(Rows<Element> rows, int row, int column) {
 // The index of a token in an array of [heads, tokens].
 TEMPER_DEVICE int64_t HeadToken(const Problem& p, int head, int token) {
   return static_cast<int64_t>(head) * p.tokens + token;
+}
+
+TEMPER_DEVICE TrianglePiece* PieceOf(const Problem& p, int head, int piece, int token) {
+  return p.triangles + HeadToken(p, head * kTrianglePieces + piece, token);
+}
+
+// Multiplies each token's column of block j by one of its factors.
+TEMPER_DEVICE Block ScaleTokens(const Block& block, const ScanFactors* factors, int j,
+                                float ScanFactors::* factor) {
+  return Scale(block, [&](int e) { return factors[16 * j + Column(e)].*factor; });
 }
 
 // The state between the chunk that starts at `token` and the next.

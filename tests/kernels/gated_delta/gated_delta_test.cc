@@ -6,15 +6,12 @@
 #include <cmath>
 #include <cstdio>
 #include <limits>
+#include <string>
 #include <vector>
 
 #include "tests/kernels/gated_delta/bf16.h"
 #include "tests/kernels/gated_delta/reference.h"
 #include "tests/kernels/gated_delta/run_kernels.h"
-
-#ifdef TEMPER_EMULATED
-#define GatedDeltaTest EmulatedGatedDeltaTest
-#endif
 
 namespace temper::kernels {
 namespace {
@@ -22,13 +19,32 @@ namespace {
 constexpr double kOutputTolerance = 0.01;
 constexpr double kGradientTolerance = 0.02;
 
-class GatedDeltaTest : public testing::Test {
+// The parameter says whether the kernels are Hopper's.
+class GatedDeltaTest : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
+    int major = 0;
+    if (cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) != cudaSuccess) {
+      GTEST_SKIP() << "no GPU";
+    }
+    if (GetParam() && major != 9) GTEST_SKIP() << "no Hopper GPU";
   }
 };
+
+std::string NameKernels(const testing::TestParamInfo<bool>& test) {
+  return test.param ? "Hopper" : "Sm80";
+}
+
+#ifdef TEMPER_EMULATED
+INSTANTIATE_TEST_SUITE_P(Emulated, GatedDeltaTest, testing::Bool(), NameKernels);
+#else
+INSTANTIATE_TEST_SUITE_P(Gpu, GatedDeltaTest, testing::Bool(), NameKernels);
+#endif
+
+DeltaResult Compute(const DeltaCase& c, RunOptions options = {}) {
+  options.hopper = GatedDeltaTest::GetParam();
+  return RunKernels(c, options);
+}
 
 // The floor is on the norm of the error.
 void ExpectClose(const char* name, const Numbers& got, const Numbers& want, double tolerance,
@@ -45,7 +61,7 @@ void ExpectClose(const char* name, const Numbers& got, const Numbers& want, doub
 }
 
 void ExpectMatchesReference(const DeltaCase& c, double floor = 0) {
-  const DeltaResult got = RunKernels(c);
+  const DeltaResult got = Compute(c);
   const DeltaResult want = RunReference(c);
   ExpectClose("y", got.y, want.y, kOutputTolerance, 0);
   ExpectClose("dq", got.d.q, want.d.q, kGradientTolerance, floor);
@@ -92,57 +108,57 @@ void ExpectAsIfAlone(DeltaCase c, DeltaResult packed, int e) {
   KeepTokens(ByToken(packed.d, packed.y), c.tokens(), start, end);
   KeepTokens(ByToken(c.in, c.dy), c.tokens(), start, end);
   c.bounds = {0, end - start};
-  const DeltaResult alone = RunKernels(c);
+  const DeltaResult alone = Compute(c);
   packed.d.a_log = alone.d.a_log;
   packed.d.dt_bias = alone.d.dt_bias;
   EXPECT_TRUE(packed == alone) << "example " << e;
 }
 
-TEST_F(GatedDeltaTest, RaggedLengthsMatchTheRecurrence) {
+TEST_P(GatedDeltaTest, RaggedLengthsMatchTheRecurrence) {
   ExpectMatchesReference(RandomCase(2, 6, {1, 2, 3, 4, 63, 64, 65, 130}));
 }
 
-TEST_F(GatedDeltaTest, SlowDecayCarriesTheStateFar) {
+TEST_P(GatedDeltaTest, SlowDecayCarriesTheStateFar) {
   ExpectMatchesReference(WithRate(RandomCase(2, 2, {700, 128}), 1e-3F));
 }
 
-TEST_F(GatedDeltaTest, GatesNearZero) {
+TEST_P(GatedDeltaTest, GatesNearZero) {
   ExpectMatchesReference(WithRate(RandomCase(2, 6, {130}), 1e-6F));
 }
 
-TEST_F(GatedDeltaTest, SteepGates) {
+TEST_P(GatedDeltaTest, SteepGates) {
   ExpectMatchesReference(WithRate(RandomCase(2, 6, {130}), 16));
 }
 
-TEST_F(GatedDeltaTest, GatesThatForgetEverything) {
+TEST_P(GatedDeltaTest, GatesThatForgetEverything) {
   DeltaCase c = WithRate(RandomCase(1, 2, {130}), 1e4F);
   std::ranges::fill(c.in.dt_bias, 100);
   ExpectMatchesReference(c, /*floor=*/1e-9);
 }
 
-TEST_F(GatedDeltaTest, SaturatedGatesOfBothSigns) {
+TEST_P(GatedDeltaTest, SaturatedGatesOfBothSigns) {
   DeltaCase c = RandomCase(2, 6, {130});
   Transform(c.in.a, [](double a) { return 50 * a; });
   Transform(c.in.b, [](double b) { return 50 * b; });
   ExpectMatchesReference(c);
 }
 
-TEST_F(GatedDeltaTest, IdenticalKeys) {
+TEST_P(GatedDeltaTest, IdenticalKeys) {
   ExpectMatchesReference(WithIdenticalKeys(RandomCase(2, 6, {130})));
 }
 
 // Both extremes at once make the decay's gradients, of order 1e-6, the small remainder of bf16
 // terms that cancel. They alone need the floor: see "Accuracy" in docs/gated-delta.md.
-TEST_F(GatedDeltaTest, IdenticalKeysWithGatesNearZero) {
+TEST_P(GatedDeltaTest, IdenticalKeysWithGatesNearZero) {
   ExpectMatchesReference(WithRate(WithIdenticalKeys(RandomCase(2, 6, {130})), 1e-6F),
                          /*floor=*/1e-7);
 }
 
-TEST_F(GatedDeltaTest, IdenticalKeysWithSteepGates) {
+TEST_P(GatedDeltaTest, IdenticalKeysWithSteepGates) {
   ExpectMatchesReference(WithRate(WithIdenticalKeys(RandomCase(2, 6, {130})), 16));
 }
 
-TEST_F(GatedDeltaTest, InputsAfterSiluWithTinyGradients) {
+TEST_P(GatedDeltaTest, InputsAfterSiluWithTinyGradients) {
   DeltaCase c = RandomCase(2, 4, {200});
   for (Numbers* numbers : {&c.in.q, &c.in.k, &c.in.v}) {
     Transform(*numbers, [](double x) { return (x + 1) / (1 + std::exp(-x - 1)); });
@@ -151,7 +167,7 @@ TEST_F(GatedDeltaTest, InputsAfterSiluWithTinyGradients) {
   ExpectMatchesReference(c);
 }
 
-TEST_F(GatedDeltaTest, QueriesAndKeysNearAndAtZero) {
+TEST_P(GatedDeltaTest, QueriesAndKeysNearAndAtZero) {
   DeltaCase c = RandomCase(1, 2, {70});
   for (Numbers* numbers : {&c.in.q, &c.in.k}) {
     Transform(*numbers, [](double x) { return x * 1e-4; });
@@ -160,75 +176,81 @@ TEST_F(GatedDeltaTest, QueriesAndKeysNearAndAtZero) {
   ExpectMatchesReference(c);
 }
 
-// More than a block has warps to prepare them, and too many for anything to be saved.
-TEST_F(GatedDeltaTest, ManyValueHeadsAKeyHead) { ExpectMatchesReference(RandomCase(2, 18, {67})); }
+// More than a block has warps to prepare them.
+TEST_P(GatedDeltaTest, ManyValueHeadsAKeyHead) { ExpectMatchesReference(RandomCase(2, 18, {67})); }
 
-TEST_F(GatedDeltaTest, MoreExamplesThanTheGridHasRoomFor) {
+TEST_P(GatedDeltaTest, MoreExamplesThanTheGridHasRoomFor) {
   std::vector<int> lengths(70);
   for (int e = 0; e < std::ssize(lengths); ++e) lengths[e] = 1 + e % 16;
   lengths[40] = 129;
   ExpectMatchesReference(RandomCase(1, 1, lengths));
 }
 
-TEST_F(GatedDeltaTest, PackedExampleIgnoresItsNeighbours) {
+TEST_P(GatedDeltaTest, PackedExampleIgnoresItsNeighbours) {
   const DeltaCase c = WithRate(RandomCase(1, 2, {70, 5, 1, 64, 65}), 1e-3F);
-  const DeltaResult packed = RunKernels(c);
+  const DeltaResult packed = Compute(c);
   for (int e = 0; e < 5; ++e) ExpectAsIfAlone(c, packed, e);
 }
 
-TEST_F(GatedDeltaTest, NanStaysInItsExample) {
+TEST_P(GatedDeltaTest, NanStaysInItsExample) {
   DeltaCase c = RandomCase(1, 2, {5, 70, 5});
   for (Numbers* numbers : ByToken(c.in, c.dy)) {
     const int64_t width = std::ssize(*numbers) / c.tokens();
     std::fill_n(numbers->begin() + 5 * width, 70 * width, std::numeric_limits<double>::quiet_NaN());
   }
-  const DeltaResult packed = RunKernels(c);
+  const DeltaResult packed = Compute(c);
   ExpectAsIfAlone(c, packed, 0);
   ExpectAsIfAlone(c, packed, 2);
 }
 
-TEST_F(GatedDeltaTest, NanInAGateReachesTheOutput) {
+TEST_P(GatedDeltaTest, NanInAGateReachesTheOutput) {
   for (Numbers DeltaOperands::* gate : {&DeltaOperands::a, &DeltaOperands::b}) {
     DeltaCase c = RandomCase(1, 1, {9});
     (c.in.*gate)[4] = std::numeric_limits<double>::quiet_NaN();
-    EXPECT_TRUE(std::isnan(RunKernels(c).y[4 * kDim]));
+    EXPECT_TRUE(std::isnan(Compute(c).y[4 * kDim]));
   }
 }
 
-TEST_F(GatedDeltaTest, BitsDependOnNeitherBuffersNorSharedMemory) {
+TEST_P(GatedDeltaTest, BitsDependOnNeitherBuffersNorSharedMemory) {
   const DeltaCase c = RandomCase(1, 2, {200, 3, 65});
-  const DeltaResult first = RunKernels(c);
-  for (const int kib : {99, 128, 163}) {
-    EXPECT_TRUE(RunKernels(c, {.shared_memory_limit = kib * 1024, .poison = 0x47}) == first) << kib;
+  const DeltaResult first = Compute(c);
+  for (const int kib : GetParam() ? std::vector{227} : std::vector{99, 128, 163}) {
+    EXPECT_TRUE(Compute(c, {.shared_memory_limit = kib * 1024, .poison = 0x47}) == first) << kib;
   }
 }
 
-TEST_F(GatedDeltaTest, ParameterGradientsAreAddedTo) {
+TEST_P(GatedDeltaTest, SavingChangesNoBit) {
+  const DeltaCase c = RandomCase(1, 3, {130, 3, 64});
+  EXPECT_TRUE(Compute(c, {.saves = false}) == Compute(c));
+}
+
+TEST_P(GatedDeltaTest, ParameterGradientsAreAddedTo) {
   const DeltaCase c = RandomCase(1, 2, {20});
-  DeltaResult doubled = RunKernels(c);
+  DeltaResult doubled = Compute(c);
   for (double& x : doubled.d.a_log) x *= 2;
   for (double& x : doubled.d.dt_bias) x *= 2;
-  EXPECT_TRUE(RunKernels(c, {.backward_passes = 2}) == doubled);
+  EXPECT_TRUE(Compute(c, {.backward_passes = 2}) == doubled);
 }
 
-TEST_F(GatedDeltaTest, TooLittleSharedMemoryIsRefused) {
-  EXPECT_THROW(RunKernels(RandomCase(1, 1, {1}), {.shared_memory_limit = 64 * 1024}),
+TEST_P(GatedDeltaTest, TooLittleSharedMemoryIsRefused) {
+  EXPECT_THROW(Compute(RandomCase(1, 1, {1}), {.shared_memory_limit = 64 * 1024}),
                std::invalid_argument);
 }
 
 #ifndef TEMPER_EMULATED
 
-TEST_F(GatedDeltaTest, LargeModelsHeads) {
+TEST_P(GatedDeltaTest, LargeModelsHeads) {
   for (const int value_heads : {16, 32, 48}) {
     const DeltaCase c = RandomCase(16, value_heads, {700, 1, 130, 63, 322});
     ExpectMatchesReference(c);
-    EXPECT_TRUE(RunKernels(c) == RunKernels(c, {.shared_memory_limit = 163 * 1024}));
+    const RunOptions other{.saves = false, .shared_memory_limit = GetParam() ? 0 : 163 * 1024};
+    EXPECT_TRUE(Compute(c) == Compute(c, other));
   }
 }
 
-TEST_F(GatedDeltaTest, LargeExample) { ExpectMatchesReference(RandomCase(2, 2, {32768})); }
+TEST_P(GatedDeltaTest, LargeExample) { ExpectMatchesReference(RandomCase(2, 2, {32768})); }
 
-TEST_F(GatedDeltaTest, LargeNumberOfExamples) {
+TEST_P(GatedDeltaTest, LargeNumberOfExamples) {
   std::vector<int> lengths(3000);
   for (int e = 0; e < std::ssize(lengths); ++e) lengths[e] = 1 + e % 16;
   ExpectMatchesReference(RandomCase(2, 2, lengths));

@@ -73,11 +73,7 @@ TEST(GatedDeltaHostTest, BadOperandsAreRefusedBeforeAnyLaunch) {
   EXPECT_THAT(forward({memory, 760}, memory), IsRefused("y has a stride of 760"));
   EXPECT_THAT(forward({memory, 772}, memory), IsRefused("y has a stride of 772"));
   EXPECT_THAT(forward({memory + 1, 768}, memory), IsRefused("y must start at a multiple of 16"));
-  EXPECT_THAT(forward({memory, 768}, nullptr), IsRefused("saved is null"));
-}
-
-TEST(GatedDeltaHostTest, LargeModelsSaveNothing) {
-  EXPECT_EQ(GatedDeltaSavedBytes({8192, 16, 48, 128, 128}), 0);
+  EXPECT_THAT(forward({memory, 768}, memory + 4), IsRefused("saved must start at a multiple"));
 }
 
 }  // namespace

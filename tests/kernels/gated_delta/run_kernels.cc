@@ -124,7 +124,7 @@ Numbers ReadFloats(const Buffer& buffer) {
 }  // namespace
 
 DeltaResult RunKernels(const DeltaCase& c, const RunOptions& options) {
-  const GatedDeltaShape shape{c.tokens(), c.key_heads, c.value_heads, kDim, kDim};
+  const GatedDeltaShape shape{c.tokens(), c.key_heads, c.value_heads, kDim, kDim, options.hopper};
   std::vector<int32_t> host_table(GatedDeltaTableSize(shape));
   FillGatedDeltaTable(shape, c.bounds, host_table);
   const Buffer table(host_table);
@@ -156,10 +156,10 @@ DeltaResult RunKernels(const DeltaCase& c, const RunOptions& options) {
   const Matrix d_gates = matrix({c.value_heads, c.value_heads}, 3);
   const Buffer d_a_log(std::vector<float>(c.value_heads));
   const Buffer d_dt_bias(std::vector<float>(c.value_heads));
-  GatedDeltaForward(context, in, y.Columns<void>(), saved.get());
+  GatedDeltaForward(context, in, y.Columns<void>(), options.saves ? saved.get() : nullptr);
   for (int pass = 0; pass < options.backward_passes; ++pass) {
     scratch.Spoil();
-    GatedDeltaBackward(context, in, dy.Columns<const void>(), saved.get(),
+    GatedDeltaBackward(context, in, dy.Columns<const void>(), options.saves ? saved.get() : nullptr,
                        {d_qkv.Columns<void>(), d_gates.Columns<void>(0), d_gates.Columns<void>(1),
                         d_a_log.get<float>(), d_dt_bias.get<float>()});
   }

@@ -8,6 +8,8 @@
 namespace temper::kernels {
 
 struct RunOptions {
+  bool hopper = false;
+  bool saves = true;
   int shared_memory_limit = 0;
   uint8_t poison = 0xFF;  // The bytes of every buffer beforehand. These make NaNs.
   // With more than one, the parameters' gradients add up.

@@ -11,6 +11,8 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <numeric>
+#include <random>
 #include <vector>
 
 // Saves the caller's stack pointer and resumes another stack. swapcontext would make a system call
@@ -64,16 +66,11 @@ struct Grid {
   int shared_bytes = 0;
   std::vector<Fiber> fibers;
   void* scheduler = nullptr;
+  std::minstd_rand random{1};  // NOLINT(bugprone-random-generator-seed): runs must repeat.
 } grid;
 
-alignas(128) char shared_memory[kSharedBytes];
+alignas(1024) char shared_memory[kSharedBytes];
 std::map<const char*, size_t, std::greater<>> allocations;
-
-void Require(bool condition, const char* fault) {
-  if (condition) return;
-  std::fprintf(stderr, "block %d, thread %d: %s\n", grid.block, grid.thread, fault);
-  std::abort();
-}
 
 // Each lane hands over to the next, and the last to the scheduler.
 void Yield(Waits waits) {
@@ -89,20 +86,32 @@ void RunFiber() {
   Yield(Waits::kForever);
 }
 
-// Runs a warp to the block's next barrier or to its end.
-Waits RunWarp(int warp) {
-  const Fiber* lanes = &grid.fibers[warp * kLanes];
-  while (true) {
+// Runs a warp until it must wait for others, or ends. Returns whether it moved at all.
+bool RunWarp(int warp) {
+  Fiber* lanes = &grid.fibers[warp * kLanes];
+  bool moved = false;
+  for (; lanes[0].waits == Waits::kForWarp; moved = true) {
     grid.thread = warp * kLanes;
-    TemperSwitchStack(&grid.scheduler, lanes[0].stack_pointer);
     std::array<void*, kLanes> operands;
+    for (int lane = 0; lane < kLanes; ++lane) operands[lane] = lanes[lane].operands;
+    if (!lanes[0].operation(operands.data())) break;
+    TemperSwitchStack(&grid.scheduler, lanes[0].stack_pointer);
     for (int lane = 0; lane < kLanes; ++lane) {
       Require(lanes[lane].waits == lanes[0].waits && lanes[lane].operation == lanes[0].operation,
               "a warp's lanes wait at different places");
-      operands[lane] = lanes[lane].operands;
     }
-    if (lanes[0].waits != Waits::kForWarp) return lanes[0].waits;
-    lanes[0].operation(operands.data());
+  }
+  return moved;
+}
+
+bool AllWait(Waits waits) {
+  return std::ranges::all_of(grid.fibers, [&](const Fiber& fiber) { return fiber.waits == waits; });
+}
+
+void ReleaseBlock() {
+  for (Fiber& fiber : grid.fibers) {
+    fiber.waits = Waits::kForWarp;
+    fiber.operation = [](void* const*) { return true; };
   }
 }
 
@@ -116,21 +125,37 @@ void RunBlock() {
     fiber.uncommitted.clear();
     fiber.groups.clear();
   }
-  const int warps = std::ssize(grid.fibers) / kLanes;
-  for (int finished = 0; finished < warps;) {
-    for (int turn = 0; turn < warps; ++turn) {
-      finished += RunWarp(grid.block % 2 == 0 ? turn : warps - 1 - turn) == Waits::kForever;
-    }
-    Require(finished % warps == 0, "a warp ended while others wait at a barrier");
+  // The earlier of two warps runs whenever it can, so it gets as far ahead as barriers allow.
+  std::vector<int> warps(grid.fibers.size() / kLanes);
+  std::iota(warps.begin(), warps.end(), 0);
+  std::ranges::shuffle(warps, grid.random);
+  ReleaseBlock();
+  while (!AllWait(Waits::kForever)) {
+    if (std::ranges::any_of(warps, RunWarp)) continue;
+    Require(AllWait(Waits::kForBlock), "the warps wait for each other for ever");
+    ReleaseBlock();
   }
 }
 
-bool IsAllocated(const char* first, int bytes) {
-  const auto below = allocations.lower_bound(first);
-  return below != allocations.end() && first + bytes <= below->first + below->second;
+}  // namespace
+
+void Require(bool condition, const char* fault) {
+  if (condition) return;
+  std::fprintf(stderr, "block %d, thread %d: %s\n", grid.block, grid.thread, fault);
+  std::abort();
 }
 
-}  // namespace
+void RequireGlobal(const void* first, int bytes) {
+  const char* start = static_cast<const char*>(first);
+  const auto below = allocations.lower_bound(start);
+  Require(below != allocations.end() && start + bytes <= below->first + below->second,
+          "a copy leaves every allocation");
+}
+
+void RequireShared(const void* first, int bytes) {
+  const int64_t offset = static_cast<const char*>(first) - shared_memory;
+  Require(offset >= 0 && offset + bytes <= grid.shared_bytes, "a copy leaves shared memory");
+}
 
 void RunGrid(int blocks, int threads, int shared_bytes, const std::function<void()>& thread) {
   Require(shared_bytes <= kSharedBytes && threads % kLanes == 0, "a bad launch");
@@ -154,12 +179,10 @@ void MeetWarp(WarpOperation operation, void* operands) {
 }
 
 void CopyAsync(void* to, const void* from, int bytes, bool valid) {
-  const int64_t offset = static_cast<char*>(to) - shared_memory;
-  Require(offset >= 0 && offset + bytes <= grid.shared_bytes, "a copy leaves shared memory");
-  Require(offset % bytes == 0 && reinterpret_cast<uintptr_t>(from) % bytes == 0,
+  RequireShared(to, bytes);
+  if (valid) RequireGlobal(from, bytes);
+  Require((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes == 0,
           "a copy is misaligned");
-  Require(!valid || IsAllocated(static_cast<const char*>(from), bytes),
-          "a copy reads outside every allocation");
   std::memset(to, 0xFF, bytes);
   grid.fibers[grid.thread].uncommitted.push_back({to, valid ? from : nullptr, bytes});
 }
@@ -184,11 +207,6 @@ void WaitForCopies(int pending_groups) {
 
 }  // namespace temper::emulator
 
-cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
-  return cudaSuccess;
-}
-
 cudaError_t cudaGetDevice(int* device) {
   *device = 0;
   return cudaSuccess;
@@ -197,6 +215,8 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
   if (attribute == cudaDevAttrMultiProcessorCount) {
     *value = temper::emulator::kMultiprocessors;
+  } else if (attribute == cudaDevAttrComputeCapabilityMajor) {
+    *value = 9;
   } else if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) {
     *value = temper::emulator::kSharedBytes;
   } else {
@@ -227,4 +247,8 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind 
 cudaError_t cudaMemset(void* to, int value, size_t bytes) {
   std::memset(to, value, bytes);
   return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t /*stream*/) {
+  return cudaMemset(to, value, bytes);
 }

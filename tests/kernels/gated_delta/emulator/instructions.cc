@@ -17,6 +17,7 @@ void Meet(Operands& own, Operation /*operation*/) {
   MeetWarp(
       [](void* const* all) {
         Operation()([all](int lane) -> Operands& { return *static_cast<Operands*>(all[lane]); });
+        return true;
       },
       &own);
 }
@@ -37,7 +38,7 @@ float Widen(uint16_t bits, bool fp16) {
 }
 
 void SyncWarp() {
-  MeetWarp([](void* const*) {}, nullptr);
+  MeetWarp([](void* const*) { return true; }, nullptr);
 }
 
 float Shuffle(float x, int lane) {
@@ -68,6 +69,24 @@ std::array<uint32_t, 4> LoadMatrices(const void* row, bool transpose) {
     }
   });
   return own.result;
+}
+
+void StoreMatrices(void* row, const uint32_t* matrices, bool transpose) {
+  struct {
+    uint16_t* row;
+    const uint32_t* matrices;
+    bool transpose;
+  } own{static_cast<uint16_t*>(row), matrices, transpose};
+  Meet(own, [](auto of) {
+    for (int l = 0; l < kLanes; ++l) {
+      for (int n = 0; n < 8; ++n) {
+        const int m = n / 2;
+        const int c = l % 4 * 2 + n % 2;
+        (of(l).transpose ? of(8 * m + c).row[l / 4] : of(8 * m + l / 4).row[c]) =
+            of(l).matrices[m] >> (n % 2 * 16);
+      }
+    }
+  });
 }
 
 uint32_t TransposeMatrix(uint32_t matrix) {

@@ -16,6 +16,8 @@ void SyncWarp();
 float Shuffle(float x, int lane);
 // ldmatrix.m8n8.x4
 std::array<uint32_t, 4> LoadMatrices(const void* row, bool transpose);
+// stmatrix.m8n8.x4
+void StoreMatrices(void* row, const uint32_t* matrices, bool transpose);
 // movmatrix.m8n8.trans
 uint32_t TransposeMatrix(uint32_t matrix);
 // mma.m16n8k16.row.col

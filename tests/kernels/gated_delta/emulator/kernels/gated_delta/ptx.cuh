@@ -37,10 +37,6 @@ inline void CopyAsync16(void* to, const void* from, bool valid) {
   emulator::CopyAsync(to, from, 16, valid);
 }
 
-inline void CopyAsync8(void* to, const void* from, bool valid) {
-  emulator::CopyAsync(to, from, 8, valid);
-}
-
 template <int kPending>
 void WaitForCopies() {
   emulator::WaitForCopies(kPending);

@@ -1,0 +1,175 @@
+// All gradients, in one pass from an example's last chunk to its first. The state's gradient stays
+// in registers. In each step both warpgroups scan (backward_scan.cuh), and then one forms dq and
+// the other dk (backward_keys.cuh). The four other warps load, store dv, store dq and dk, and
+// finish the gates.
+//
+// The value heads of a key head have consecutive tickets. The first stores its share of dq and dk,
+// and each of the others adds its own when the one before has, so that the order is fixed. A block
+// thus waits only for earlier tickets, which running blocks hold.
+#include "kernels/gated_delta/hopper/backward_keys.cuh"
+#include "kernels/gated_delta/hopper/backward_scan.cuh"
+
+namespace temper::kernels::gated_delta::hopper {
+namespace {
+
+struct Arguments {
+  CUtensorMap qkv, dy, updates, d_qkv;
+  Problem problem;
+};
+
+TEMPER_DEVICE void LoadStep(const Arguments& maps, const Work& work, const Step& step) {
+  const Problem& p = maps.problem;
+  BackwardShared& shared = work.shared;
+  const int64_t row = HeadToken(p, step.head, step.start);
+  const void* state = StateAfter(p, p.states, step.start - kChunk, step.head);
+  const int state_bytes = step.remaining > 0 ? kStateBytes : 0;
+  {
+    Filler filler(shared.stage_ring, work.n, step);
+    if (Lane() == 0) work.rows.step = step;
+    filler.Load(work.tiles.k, maps.qkv, KeyPlace(p, step));
+    filler.Load(work.tiles.dy, maps.dy, OutputPlace(step));
+    filler.Load(work.tiles.q, maps.qkv, QueryPlace(step));
+    filler.Load(work.rows.factors, p.factors + row);
+    filler.Load(work.rows.gates, p.gate_rows + row);
+    filler.Load(work.rows.norms, p.norms + HeadToken(p, step.key_head, step.start));
+  }
+  // These have one buffer each, which comes free too late for a trip to memory.
+  if (Lane() == 0) {
+    if (state_bytes > 0) PrefetchBytes(state, state_bytes);
+    PrefetchBytes(p.updates + row * kHeadDim, step.length * kHeadDim * sizeof(*p.updates));
+  }
+  Filler(shared.triangle_ring, work.n, step).Load(shared.triangles, p, step);
+  Filler(shared.u_ring, work.n, step).Load(shared.u, maps.updates, UpdatePlace(p, step));
+  Filler(shared.state_ring, work.n, step).Load(&shared.state, state, state_bytes, kStateBytes);
+}
+
+TEMPER_DEVICE void Load(const Arguments& maps, BackwardShared& shared) {
+  const uint32_t end = TakeTickets<true>(
+      maps.problem, [&](const Step& step, uint32_t n) { LoadStep(maps, Work(shared, n), step); });
+  const Filler filler(shared.stage_ring, end, {});
+  if (Lane() == 0) Work(shared, end).rows.step = {};
+}
+
+TEMPER_DEVICE void StoreValueGradients(const Arguments& maps, BackwardShared& shared) {
+  for (uint32_t n = 0; Work(shared, n).Wait(); ++n) {
+    const int3 place = ValuePlace(maps.problem, Work(shared, n).rows.step);
+    shared.stage_ring.empty.Arrive(n);
+    shared.scanned.Wait(n);
+    if (Lane() == 0) {
+      StoreTile(maps.d_qkv, place, shared.dv);
+      WaitForStoresToLeave();
+    }
+    shared.drained.Arrive(n);
+  }
+}
+
+TEMPER_DEVICE void StoreKeyGradients(const Arguments& maps, BackwardShared& shared) {
+  const Problem& p = maps.problem;
+  for (uint32_t n = 0; Work(shared, n).Wait(); ++n) {
+    const Work work(shared, n);
+    const Step step = work.rows.step;
+    const int member = step.head - step.key_head * p.group;
+    int* progress = p.counters + 1 + step.ticket;
+    shared.finished.Wait(n);
+    if (Lane() == 0) {
+      if (member > 0) WaitForCounter(progress - 1, step.number + 1);
+      StoreTile(maps.d_qkv, KeyPlace(p, step), work.tiles.k, member > 0);
+      StoreTile(maps.d_qkv, QueryPlace(step), work.tiles.q, member > 0);
+      WaitForStoresToLeave();
+    }
+    shared.stage_ring.empty.Arrive(n);
+    if (Lane() == 0 && member + 1 < p.group) PublishStores(progress, step.number + 1);
+  }
+}
+
+TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
+  GateSums sums{};
+  for (uint32_t n = 0; Work(shared, n).Wait(); ++n) {
+    const StageRows& rows = Work(shared, n).rows;
+    const Step step = rows.step;
+    shared.finished.Wait(n);
+    const GateTerms& terms = shared.terms;
+    Pairs pairs{};
+#pragma unroll
+    for (const float share : rows.carried) pairs.carried += share * rows.factors[0].decay;
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const int token = 2 * Lane() + k;
+      pairs.reads[k] = terms.reads[0][token] + terms.reads[1][token];
+#pragma unroll
+      for (const auto& writes : terms.chunk_writes) pairs.reads[k] -= writes[token];
+      pairs.writes[k] = terms.state_writes[token];
+    }
+    WriteGateGradients(p, step.start, step.length, step.head, rows.gates, pairs, terms.dv_dot_u,
+                       sums);
+    shared.drained.Arrive(n);
+    shared.stage_ring.empty.Arrive(n);
+    if (step.remaining == 0) {
+      StoreGateSums(p, step.head, step.ticket / p.value_heads, sums);
+      sums = {};
+    }
+  }
+}
+
+template <int kGroup>
+TEMPER_DEVICE void Compute(BackwardShared& shared) {
+  for (uint32_t n = 0;;) {
+    Block d_state[kHeadBlocks] = {};
+    for (bool more = true; more; ++n) {
+      const Work work(shared, n);
+      if (!work.Wait()) return;
+      more = Uniform(work.rows.step.remaining) > 0;
+      ScanBack(work, kGroup, d_state);
+      if constexpr (kGroup == 0) {
+        QueryGradients(work);
+      } else {
+        KeyGradients(work);
+      }
+    }
+  }
+}
+
+TEMPER_KERNEL(kThreads, 1)
+void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
+  BackwardShared& shared = *reinterpret_cast<BackwardShared*>(SharedMemory());
+  if (ThreadIndex() == 0) {
+    // The warpgroups are done with a stage before the three other readers are.
+    shared.stage_ring.Init(1, 3);
+    shared.triangle_ring.Init(1, kComputingWarps);
+    shared.u_ring.Init(1, kComputingWarps);
+    shared.state_ring.Init(1, kComputingWarps);
+    shared.scanned.Init(kComputingWarps);
+    shared.drained.Init(2);
+    shared.paired.Init(kGroupWarps);
+    shared.multiplied.Init(kComputingWarps);
+    shared.finished.Init(kComputingWarps);
+    FenceSharedStores();
+  }
+  SyncBlock();
+  const int warp = Uniform(Warp());
+  if (warp < kGroupWarps) {
+    GrowRegisters<kComputingRegisters>();
+    Compute<0>(shared);
+  } else if (warp < kComputingWarps) {
+    GrowRegisters<kComputingRegisters>();
+    Compute<1>(shared);
+  } else {
+    ShrinkRegisters<kCopyingRegisters>();
+    if (warp == kComputingWarps) Load(arguments, shared);
+    if (warp == kComputingWarps + 1) StoreValueGradients(arguments, shared);
+    if (warp == kComputingWarps + 2) StoreKeyGradients(arguments, shared);
+    if (warp == kComputingWarps + 3) FinishGates(arguments.problem, shared);
+  }
+}
+
+}  // namespace
+
+void LaunchBackward(const Problem& problem, const Device& device) {
+  const Arguments arguments{QkvMap(problem, problem.q), OutputMap(problem, problem.dy),
+                            UpdateMap(problem), QkvMap(problem, problem.dq), problem};
+  const int64_t tickets = problem.group > 1 ? int64_t{problem.tokens} * problem.value_heads : 0;
+  LaunchBlocks(HopperBackwardKernel, arguments, 1 + tickets, sizeof(BackwardShared), device);
+  LaunchGateSums(problem, device, &problem.counts->examples);
+}
+
+}  // namespace temper::kernels::gated_delta::hopper

@@ -1,0 +1,95 @@
+// The first half of a backward step. With dS the gradient of the state after the chunk:
+//
+//   dV = T^T diag(exp(c[63] - c)) K dS + P^T dY
+//   previous dS = exp(c[63]) dS + Q^T diag(exp c) dY - K^T diag(exp c) dV
+//
+// As in the forward pass, a warpgroup has 64 value columns, and its matrices are transposed.
+#ifndef TEMPER_KERNELS_GATED_DELTA_HOPPER_BACKWARD_SCAN_CUH_
+#define TEMPER_KERNELS_GATED_DELTA_HOPPER_BACKWARD_SCAN_CUH_
+
+#include "kernels/gated_delta/hopper/backward_shared.cuh"
+
+namespace temper::kernels::gated_delta::hopper {
+
+// Notes S . dS, and decays dS.
+TEMPER_DEVICE void CarryState(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
+  work.shared.state_ring.full.Wait(work.n);
+  const float decay = work.rows.factors[0].decay;
+  float sums[4] = {};
+#pragma unroll
+  for (int d = 0; d < kHeadBlocks; ++d) {
+    const Block state = Widen(Left(work.shared.state.halves[group], OwnBlock(), d));
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      sums[e % 4] += state.x[e] * d_state[d].x[e];
+      d_state[d].x[e] *= decay;
+    }
+  }
+  const float carried = SumLanes<1, 32>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  if (Lane() == 0) work.rows.carried[Warp()] = carried;
+}
+
+TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
+  BackwardShared& shared = work.shared;
+  StageTiles& tiles = work.tiles;
+  const ScanFactors* factors = work.rows.factors;
+
+  ForgetProducts(d_state);
+  Bf16Block rounded[kHeadBlocks];
+#pragma unroll
+  for (int d = 0; d < kHeadBlocks; ++d) {
+    rounded[d] = ToBf16(d_state[d]);
+    Put(shared.d_state.halves[group], OwnBlock(), d, rounded[d]);
+  }
+  Block du[kChunkBlocks];
+  StartGroup<kHeadBlocks>([&](int d) { Start(du, rounded[d], Across(tiles.k, d), d > 0); },
+                          rounded);
+
+  Bf16Block dy[kChunkBlocks];
+  Bf16Block read[kChunkBlocks];
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) {
+    dy[i] = LeftTransposed(tiles.dy.panels[group], i, OwnBlock());
+    read[i] = ToBf16(ScaleTokens(Widen(dy[i]), factors, i, &ScanFactors::query_read));
+  }
+  shared.triangle_ring.full.Wait(work.n);
+  Block dv[kChunkBlocks];
+  StartGroup<kChunkBlocks>(
+      [&](int i) {
+#pragma unroll
+        for (int j = 0; j <= i; ++j) Start(dv[j], dy[i], Across(shared.triangles, j, i + 1), j < i);
+      },
+      dy, read);
+
+  Finish<1>(du);
+  Bf16Block written[kChunkBlocks];
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) {
+    written[i] = ToBf16(ScaleTokens(du[i], factors, i, &ScanFactors::key_write));
+  }
+  StartGroup<kChunkBlocks>(
+      [&](int i) {
+#pragma unroll
+        for (int j = 0; j <= i; ++j) Start(dv[j], written[i], Down(shared.triangles, i, j));
+      },
+      written);
+  CarryState(work, group, d_state);
+  StartGroup<kChunkBlocks>([&](int i) { Start(d_state, read[i], Down(tiles.q, i)); }, d_state);
+
+  Finish<1>(dv);
+  shared.triangle_ring.empty.Arrive(work.n);
+  shared.drained.WaitForPrevious(work.n);
+  Bf16Block erased[kChunkBlocks];
+#pragma unroll
+  for (int i = 0; i < kChunkBlocks; ++i) {
+    PutTransposed(shared.dv.panels[group], i, OwnBlock(), ToBf16(dv[i]));
+    erased[i] = ToBf16(Scale(dv[i], [&](int e) { return -factors[16 * i + Column(e)].key_read; }));
+  }
+  StartGroup<kChunkBlocks>([&](int i) { Start(d_state, erased[i], Down(tiles.k, i)); }, erased);
+  shared.scanned.ArriveWithStores(work.n);
+  Finish<0>(d_state);
+}
+
+}  // namespace temper::kernels::gated_delta::hopper
+
+#endif  // TEMPER_KERNELS_GATED_DELTA_HOPPER_BACKWARD_SCAN_CUH_

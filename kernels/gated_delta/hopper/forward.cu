@@ -1,0 +1,222 @@
+// The recurrence of problem.h over an example's chunks.
+//
+// Columns of the state are independent. A warpgroup keeps 64 of them in registers, transposed, so
+// that each product's result is the next one's left operand and the warpgroups exchange nothing.
+// All matrices in registers are [values, tokens] or [values, keys].
+#include "kernels/gated_delta/hopper/pipeline.cuh"
+
+namespace temper::kernels::gated_delta::hopper {
+namespace {
+
+constexpr int kStages = 2;
+
+struct Arguments {
+  CUtensorMap qkv, y, updates;
+  Problem problem;
+};
+
+struct Stage {
+  HeadTile q, k, v;
+  Triangles<kChunk> triangles;
+  ScanFactors factors[kChunk];
+  Step step;
+};
+
+struct Shared {
+  Stage stages[kStages];
+  HeadTile y, u;
+  SharedState state;  // After the chunk.
+  Ring<kStages> inputs;
+  Ring<> outputs;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+template <Writes kWrites>
+class Forward {
+ public:
+  TEMPER_DEVICE Forward(const Arguments& arguments, Shared& shared)
+      : maps_(arguments), p_(arguments.problem), shared_(shared) {}
+
+  TEMPER_DEVICE void Load() {
+    const uint32_t end = TakeTickets<false>(p_, [&](const Step& step, uint32_t n) {
+      Stage& stage = shared_.stages[n % kStages];
+      Filler filler(shared_.inputs, n, step);
+      if (Lane() == 0) stage.step = step;
+      filler.Load(stage.k, maps_.qkv, KeyPlace(p_, step));
+      if (kOutputs) filler.Load(stage.q, maps_.qkv, QueryPlace(step));
+      filler.Load(stage.v, maps_.qkv, ValuePlace(p_, step));
+      filler.Load(stage.triangles, p_, step);
+      filler.Load(stage.factors, p_.factors + HeadToken(p_, step.head, step.start));
+    });
+    const Filler filler(shared_.inputs, end, {});
+    if (Lane() == 0) shared_.stages[end % kStages].step = {};
+  }
+
+  TEMPER_DEVICE void Store() {
+    for (uint32_t n = 0;; ++n) {
+      shared_.inputs.full.Wait(n);
+      const Step step = shared_.stages[n % kStages].step;
+      if (step.length == 0) return;
+      shared_.inputs.empty.Arrive(n);
+      shared_.outputs.full.Wait(n);
+      if (Lane() == 0) {
+        if (kOutputs) StoreTile(maps_.y, OutputPlace(step), shared_.y);
+        if (kStates) StoreTile(maps_.updates, UpdatePlace(p_, step), shared_.u);
+        if (kStates && step.remaining > 0) {
+          StoreBytes(StateAfter(p_, p_.states, step.start, step.head), &shared_.state, kStateBytes);
+        }
+        WaitForStoresToLeave();
+      }
+      shared_.outputs.empty.Arrive(n);
+    }
+  }
+
+  TEMPER_DEVICE void Compute(int group) {
+    for (uint32_t n = 0;;) {
+      Block state[kHeadBlocks] = {};
+      Bf16Block rounded[kHeadBlocks] = {};
+      for (bool more = true; more; ++n) {
+        Stage& stage = shared_.stages[n % kStages];
+        shared_.inputs.full.Wait(n);
+        if (Uniform(stage.step.length) == 0) return;
+        more = Uniform(stage.step.remaining) > 0;
+        Advance(stage, n, group, state, rounded);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kOutputs = kWrites != Writes::kStates;
+  static constexpr bool kStates = kWrites != Writes::kOutputs;
+
+  // Each group of products runs while the warps work on the results of the one before.
+  TEMPER_DEVICE void Advance(Stage& stage, uint32_t n, int group, Block (&state)[kHeadBlocks],
+                             Bf16Block (&rounded)[kHeadBlocks]) {
+    ForgetProducts(state);
+    Block recalled[kChunkBlocks];
+    Block y[kChunkBlocks];
+    StartGroup<kHeadBlocks>([&](int d) { Start(recalled, rounded[d], Across(stage.k, d), d > 0); },
+                            rounded);
+    if constexpr (kOutputs) {
+      StartGroup<kHeadBlocks>([&](int d) { Start(y, rounded[d], Across(stage.q, d), d > 0); });
+    }
+    const float decay = stage.factors[0].decay;
+#pragma unroll
+    for (Block& block : state) block = Scale(block, [&](int) { return decay; });
+    Pin(state);
+    Bf16Block residual[kChunkBlocks];
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      residual[j] = LeftTransposed(stage.v.panels[group], j, OwnBlock());
+    }
+
+    Finish<kOutputs>(recalled);
+#pragma unroll
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      Block v = Widen(residual[j]);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        v.x[e] = fmaf(-stage.factors[16 * j + Column(e)].key_read, recalled[j].x[e], v.x[e]);
+      }
+      residual[j] = ToBf16(v);
+    }
+    Block u[kChunkBlocks];
+    StartGroup<kChunkBlocks>(
+        [&](int j) {
+#pragma unroll
+          for (int i = j; i < kChunkBlocks; ++i) {
+            Start(u[i], residual[j], Across(stage.triangles, i, j), j > 0);
+          }
+        },
+        residual);
+    if constexpr (kOutputs) AddChunkToOutputs(stage, residual, y);
+
+    Finish<kOutputs>(u);
+    Bf16Block written[kChunkBlocks];
+#pragma unroll
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      written[i] = ToBf16(ScaleTokens(u[i], stage.factors, i, &ScanFactors::key_write));
+    }
+    StartGroup<kChunkBlocks>([&](int i) { Start(state, written[i], Down(stage.k, i)); }, written);
+
+    shared_.outputs.empty.WaitForPrevious(n);
+    if constexpr (kStates) PutTokens(shared_.u.panels[group], u);
+    if constexpr (kOutputs) {
+      Finish<1>(y);
+      PutTokens(shared_.y.panels[group], y);
+    }
+    Finish<0>(state);
+    shared_.inputs.empty.Arrive(n);
+#pragma unroll
+    for (int d = 0; d < kHeadBlocks; ++d) {
+      rounded[d] = ToBf16(state[d]);
+      if (kStates) Put(shared_.state.halves[group], OwnBlock(), d, rounded[d]);
+    }
+    shared_.outputs.full.ArriveWithStores(n);
+  }
+
+  static TEMPER_DEVICE void AddChunkToOutputs(Stage& stage,
+                                              const Bf16Block (&residual)[kChunkBlocks],
+                                              Block (&y)[kChunkBlocks]) {
+    Finish<1>(y);
+#pragma unroll
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      y[i] = ScaleTokens(y[i], stage.factors, i, &ScanFactors::query_read);
+    }
+    StartGroup<kChunkBlocks>(
+        [&](int j) {
+#pragma unroll
+          for (int i = j; i < kChunkBlocks; ++i) {
+            Start(y[i], residual[j], Down(stage.triangles, j, i + 1));
+          }
+        },
+        y);
+  }
+
+  static TEMPER_DEVICE void PutTokens(Panel& panel, const Block (&transposed)[kChunkBlocks]) {
+#pragma unroll
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      PutTransposed(panel, i, OwnBlock(), ToBf16(transposed[i]));
+    }
+  }
+
+  const Arguments& maps_;
+  const Problem& p_;
+  Shared& shared_;
+};
+
+template <Writes kWrites>
+TEMPER_KERNEL(kThreads, 1)
+void HopperForwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
+  Shared& shared = *reinterpret_cast<Shared*>(SharedMemory());
+  if (ThreadIndex() == 0) {
+    shared.inputs.Init(1, kComputingWarps + 1);
+    shared.outputs.Init(kComputingWarps, 1);
+    FenceSharedStores();
+  }
+  SyncBlock();
+  Forward<kWrites> forward(arguments, shared);
+  const int warp = Uniform(Warp());
+  if (warp < kComputingWarps) {
+    GrowRegisters<kComputingRegisters>();
+    forward.Compute(warp / kGroupWarps);
+  } else {
+    ShrinkRegisters<kCopyingRegisters>();
+    if (warp == kComputingWarps) forward.Load();
+    if (warp == kComputingWarps + 1) forward.Store();
+  }
+}
+
+}  // namespace
+
+void LaunchForward(const Problem& problem, const Device& device, Writes writes) {
+  Arguments arguments{.qkv = QkvMap(problem, problem.q), .problem = problem};
+  if (writes != Writes::kStates) arguments.y = OutputMap(problem, problem.y);
+  if (writes != Writes::kOutputs) arguments.updates = UpdateMap(problem);
+  const auto kernel = writes == Writes::kOutputs  ? HopperForwardKernel<Writes::kOutputs>
+                      : writes == Writes::kStates ? HopperForwardKernel<Writes::kStates>
+                                                  : HopperForwardKernel<Writes::kBoth>;
+  LaunchBlocks(kernel, arguments, 1, sizeof(Shared), device);
+}
+
+}  // namespace temper::kernels::gated_delta::hopper

@@ -1,0 +1,184 @@
+// The frame of both Hopper kernels. Each multiprocessor runs one block, which takes tickets until
+// none is left. A ticket is an example and a value head, longest examples first, and a step is one
+// of its chunks. Two warpgroups compute, and the warps of a third drive the copy engine.
+//
+// Whole warps call everything here.
+#ifndef TEMPER_KERNELS_GATED_DELTA_HOPPER_PIPELINE_CUH_
+#define TEMPER_KERNELS_GATED_DELTA_HOPPER_PIPELINE_CUH_
+
+#include <algorithm>
+
+#include "kernels/gated_delta/hopper/products.cuh"
+#include "kernels/gated_delta/hopper/tensor_map.h"
+
+namespace temper::kernels::gated_delta::hopper {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kComputingWarps = 2 * kGroupWarps;
+inline constexpr int kThreads = 3 * kGroupWarps * 32;
+inline constexpr int kComputingRegisters = 232;
+inline constexpr int kCopyingRegisters = 40;
+
+// Something that happens once a step, when some warps have arrived and their loads have landed.
+// Steps are numbered from 0 in each block. A warp must wait for one before the next can happen.
+template <int kSlots = 1>
+class Event {
+ public:
+  TEMPER_DEVICE void Init(int warps) {
+    for (uint64_t& barrier : barriers_) InitBarrier(barrier, warps);
+  }
+  TEMPER_DEVICE void Arrive(uint32_t n) {
+    SyncWarp();
+    if (Lane() == 0) ArriveAt(barrier(n));
+  }
+  // For what a product or the copy engine will read.
+  TEMPER_DEVICE void ArriveWithStores(uint32_t n) {
+    FenceSharedStores();
+    Arrive(n);
+  }
+  TEMPER_DEVICE void Wait(uint32_t n) { WaitForPhase(barrier(n), n / kSlots % 2); }
+  // For the step that last used step n's slot, if there is one.
+  TEMPER_DEVICE void WaitForPrevious(uint32_t n) { Wait(n + kSlots); }
+
+  TEMPER_DEVICE uint64_t& barrier(uint32_t n) { return barriers_[n % kSlots]; }
+
+ private:
+  uint64_t barriers_[kSlots];
+};
+
+// The two events of a buffer.
+template <int kSlots = 1>
+struct Ring {
+  Event<kSlots> full;
+  Event<kSlots> empty;
+
+  TEMPER_DEVICE void Init(int writers, int readers) {
+    full.Init(writers);
+    empty.Init(readers);
+  }
+};
+
+struct alignas(16) Step {
+  int start;
+  int length;  // 0 when no ticket is left.
+  int head;
+  int key_head;
+  int ticket;
+  int number;     // From 0 in each ticket.
+  int remaining;  // The ticket's steps after this one.
+};
+
+// Calls visit(step, n) for each step of the tickets that this block takes. Returns how many.
+template <bool kReverse, typename Visit>
+TEMPER_DEVICE uint32_t TakeTickets(const Problem& p, Visit visit) {
+  const int tickets = p.counts->examples * p.value_heads;
+  for (uint32_t n = 0;;) {
+    const int ticket = Uniform(Lane() == 0 ? Increment(p.counters) : 0);
+    if (ticket >= tickets) return n;
+    const Example example = p.examples[ticket / p.value_heads];
+    const int head = ticket % p.value_heads;
+    const int last = (example.length - 1) / kChunk;
+    for (int number = 0; number <= last; ++number) {
+      const int offset = (kReverse ? last - number : number) * kChunk;
+      const int length = example.length - offset < kChunk ? example.length - offset : kChunk;
+      visit(
+          Step{example.start + offset, length, head, head / p.group, ticket, number, last - number},
+          n++);
+    }
+  }
+}
+
+// Where a step's tokens lie in a ChunkMap.
+TEMPER_DEVICE int3 Place(const Step& step, int column, int first_row = 0) {
+  return {column, kChunk - step.length, first_row + step.start + step.length};
+}
+TEMPER_DEVICE int3 QueryPlace(const Step& step) { return Place(step, step.key_head * kHeadDim); }
+TEMPER_DEVICE int3 KeyPlace(const Problem& p, const Step& step) {
+  return Place(step, (p.key_heads + step.key_head) * kHeadDim);
+}
+TEMPER_DEVICE int3 ValuePlace(const Problem& p, const Step& step) {
+  return Place(step, (2 * p.key_heads + step.head) * kHeadDim);
+}
+TEMPER_DEVICE int3 OutputPlace(const Step& step) { return Place(step, step.head * kHeadDim); }
+TEMPER_DEVICE int3 UpdatePlace(const Problem& p, const Step& step) {
+  return Place(step, 0, step.head * p.tokens);
+}
+
+template <typename Element>
+CUtensorMap QkvMap(const Problem& p, Rows<Element> q) {
+  return ChunkMap(q.data, p.tokens, (2 * p.key_heads + p.value_heads) * kHeadDim, q.stride);
+}
+template <typename Element>
+CUtensorMap OutputMap(const Problem& p, Rows<Element> y) {
+  return ChunkMap(y.data, p.tokens, p.value_heads * kHeadDim, y.stride);
+}
+inline CUtensorMap UpdateMap(const Problem& p) {
+  return ChunkMap(p.updates, int64_t{p.value_heads} * p.tokens, kHeadDim, kHeadDim);
+}
+
+// Waits for a ring's slot and fills it. What lies past the step's tokens becomes zeros.
+template <int kSlots>
+class Filler {
+ public:
+  TEMPER_DEVICE Filler(Ring<kSlots>& ring, uint32_t n, const Step& step)
+      : ring_(ring), n_(n), length_(step.length) {
+    ring.empty.WaitForPrevious(n);
+  }
+  TEMPER_DEVICE ~Filler() { ring_.full.ArriveWithStores(n_); }
+
+  TEMPER_DEVICE void Load(HeadTile& tile, const CUtensorMap& map, int3 at) {
+    if (Lane() != 0) return;
+    ExpectBytes(barrier(), sizeof(tile));
+    LoadBox(&tile.panels[0], map, at, barrier());
+    LoadBox(&tile.panels[1], map, {at.x + kPanelColumns, at.y, at.z}, barrier());
+  }
+
+  template <typename Record>
+  TEMPER_DEVICE void Load(Record (&records)[kChunk], const Record* from) {
+    Load(records, from, length_ * sizeof(Record), sizeof(records));
+  }
+
+  TEMPER_DEVICE void Load(Triangles<kChunk>& triangles, const Problem& p, const Step& step) {
+#pragma unroll 1
+    for (int piece = 0; piece < kTrianglePieces; ++piece) {
+      Load(triangles.pieces[piece], PieceOf(p, step.head, piece, step.start));
+    }
+  }
+
+  TEMPER_DEVICE void Load(void* to, const void* from, int bytes, int room) {
+    if (Lane() == 0 && bytes > 0) {
+      ExpectBytes(barrier(), bytes);
+      LoadBytes(to, from, bytes, barrier());
+    }
+#pragma unroll 1
+    for (int n = bytes / 16 + Lane(); n < room / 16; n += 32) static_cast<uint4*>(to)[n] = {};
+  }
+
+ private:
+  TEMPER_DEVICE uint64_t& barrier() { return ring_.full.barrier(n_); }
+
+  Ring<kSlots>& ring_;
+  uint32_t n_;
+  int length_;
+};
+
+// For one lane.
+TEMPER_DEVICE void StoreTile(const CUtensorMap& map, int3 at, const HeadTile& tile,
+                             bool add = false) {
+  StoreBox(map, at, &tile.panels[0], add);
+  StoreBox(map, {at.x + kPanelColumns, at.y, at.z}, &tile.panels[1], add);
+}
+
+// Zeroes the first `counters` of the problem's, and launches a block a multiprocessor.
+template <typename Arguments>
+void LaunchBlocks(void (*kernel)(Arguments), const Arguments& arguments, int64_t counters,
+                  int shared_bytes, const Device& device) {
+  const Problem& p = arguments.problem;
+  Check(cudaMemsetAsync(p.counters, 0, counters * sizeof(*p.counters), device.stream));
+  Launch(kernel, std::min(p.tokens * p.value_heads, device.multiprocessors), kThreads, shared_bytes,
+         device, arguments);
+}
+
+}  // namespace temper::kernels::gated_delta::hopper
+
+#endif  // TEMPER_KERNELS_GATED_DELTA_HOPPER_PIPELINE_CUH_
