@@ -60,7 +60,7 @@ Cluster::Cluster(Store& store, Access& access, const RecoveryPolicy& policy, fs:
       home_(std::move(home)),
       runs_(jobs_, fleet_, policy),
       queue_wait_({1, 10, 60, 600, 3600, 6 * 3600, 24 * 3600}),
-      pass_seconds_({0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1}) {}
+      pass_seconds_({0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1}) {}
 
 absl::StatusOr<std::unique_ptr<Cluster>> Cluster::Open(Store& store, Access& access,
                                                        const RecoveryPolicy& policy,
@@ -76,6 +76,8 @@ absl::StatusOr<std::unique_ptr<Cluster>> Cluster::Open(Store& store, Access& acc
     worker.report.set_name(row.key);
     *worker.report.mutable_devices() = saved.devices();
     worker.drained = saved.state() == v1::WORKER_STATE_DRAINED;
+    worker.lost = saved.state() == v1::WORKER_STATE_LOST;
+    worker.report.set_leaving(worker.lost);
   }
   cluster->runs_.Adopt();
   return cluster;
@@ -128,7 +130,10 @@ absl::Status Cluster::Commit() {
       batch.erasures.emplace_back(Store::Table::kWorkers, name);
     } else if (worker.needs_saving) {
       v1::Worker saved;
-      saved.set_state(worker.drained ? v1::WORKER_STATE_DRAINED : v1::WORKER_STATE_READY);
+      // Only a worker that said goodbye is not waited for after a restart.
+      const bool left = worker.lost && worker.report.leaving();
+      saved.set_state(left ? v1::WORKER_STATE_LOST : v1::WORKER_STATE_READY);
+      if (worker.drained) saved.set_state(v1::WORKER_STATE_DRAINED);
       *saved.mutable_devices() = worker.report.devices();
       batch.puts.push_back({Store::Table::kWorkers, {name, saved.SerializeAsString()}});
     }
@@ -195,7 +200,7 @@ void Cluster::Disconnect(WorkerLink& link, const std::string& name) {
   worker.link = nullptr;
   // One that said it was leaving, and holds nothing, is not worth waiting for.
   if (worker.report.leaving() && worker.reported_tasks.empty()) {
-    worker.lost = woken_ = true;
+    worker.lost = worker.needs_saving = woken_ = true;
     runs_.LoseParts(worker, "has shut down");
   }
 }
@@ -233,8 +238,8 @@ void Cluster::Collect(Scrape& scrape) {
   std::map<std::string, int> gpus = {{"free", 0}, {"busy", 0}, {"unavailable", 0}};
   for (const auto& [name, worker] : fleet_) {
     const v1::Worker view = View(worker);
-    // One that was stopped on purpose should raise no alert.
-    ++(worker.lost && worker.report.leaving() ? left : workers[view.state()]);
+    // One that was stopped or drained on purpose should raise no alert.
+    ++(worker.lost && worker.winding_down() ? left : workers[view.state()]);
     for (const v1::WorkerDevice& device : view.devices()) {
       if (device.kind() != v1::DEVICE_CUDA) continue;
       const bool offered = view.state() == v1::WORKER_STATE_READY && device.problem().empty();

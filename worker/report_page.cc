@@ -195,15 +195,16 @@ std::string Inputs(const v1::PreparedInputs& inputs) {
 }  // namespace
 
 void StepHistory::Add(const v1::StepMetrics& step) {
+  if (step.has_eval_loss()) {
+    eval_loss.Add(step.step(), step.eval_loss());
+    last_eval_loss = step.eval_loss();
+  }
+  if (step.step() == 0) return;  // Only the evaluation before training.
   loss.Add(step.step(), step.loss());
   tokens_per_second.Add(step.step(), step.tokens_per_second());
   grad_norm.Add(step.step(), step.grad_norm());
   learning_rate.Add(step.step(), step.learning_rate());
   fill.Add(step.step(), step.fill());
-  if (step.has_eval_loss()) {
-    eval_loss.Add(step.step(), step.eval_loss());
-    last_eval_loss = step.eval_loss();
-  }
   last = step;
   tokens += step.tokens();
   seconds += step.seconds();

@@ -1,0 +1,1 @@
+temper_test(report_test SOURCES report_test.cc DEPS temper_report)
