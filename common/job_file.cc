@@ -7,9 +7,11 @@
 namespace temper {
 namespace {
 
-// What users of other trainers write, where no field's name is near enough to suggest.
-Refusals OtherTrainersNames() {
+// Mostly what users of other trainers write, where no field's name is near enough to suggest.
+Refusals KnownMistakes() {
   Refusals refusals = {
+      {"lora=",
+       "is empty; write \"lora: {}\" for LoRA's defaults, or remove it to train all weights"},
       {"training.precision=fp16", "is fp16, which Temper does not train in; use bf16"},
       {"resources.device=gpu", "is \"gpu\"; write cuda"}};
   const auto instead = [&](std::string_view field, std::initializer_list<const char*> names) {
@@ -46,7 +48,7 @@ absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
   JobFile file;
   v1::JobSpec& spec = file.spec;
-  const Refusals refusals = OtherTrainersNames();
+  const Refusals refusals = KnownMistakes();
   ABSL_RETURN_IF_ERROR(ParseYaml(text, path.string(), spec, refusals));
   for (const std::string& assignment : assignments) {
     ABSL_RETURN_IF_ERROR(At("--set " + assignment, SetField(assignment, spec, refusals)));

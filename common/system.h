@@ -59,6 +59,9 @@ fs::path SiblingProgram(std::string_view name);
 // Whether only this host can reach HOST:PORT or unix:PATH.
 bool IsLocalAddress(std::string_view address);
 
+// To the hard limit. The usual 1,024 are too few for a connection to each worker and watcher.
+void RaiseOpenFileLimit();
+
 // From now on SIGINT and SIGTERM are counted and end nothing.
 void CountStopSignals();
 int StopSignals();

@@ -1,5 +1,6 @@
 #include "common/yaml_message.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -88,6 +89,10 @@ class Reader {
                             FindField(entry.first, path, *message.GetDescriptor()));
       const std::string name = Join(path, field->name());
       if (!seen.insert(field).second) return Error(entry.first, name, "is given twice");
+      const auto refusal = refusals_.find(name + "=");
+      if (refusal != refusals_.end() && entry.second.IsNull() && !file_.empty()) {
+        return Error(entry.first, name, refusal->second);
+      }
       ABSL_RETURN_IF_ERROR(ReadField(entry.second, name, *field, message));
     }
     return absl::OkStatus();
@@ -142,6 +147,12 @@ class Reader {
     if (node.IsNull() || (field.is_repeated() && !field.is_map())) {
       reflection.ClearField(&message, &field);
       if (node.IsNull()) return absl::OkStatus();
+    }
+    // "lora: true" is a section with its defaults, and "lora: false" none.
+    if (refusals_.contains(path + "=") && ToBool(node.Scalar())) {
+      reflection.MutableMessage(&message, &field);
+      if (!*ToBool(node.Scalar())) reflection.ClearField(&message, &field);
+      return absl::OkStatus();
     }
     if (field.is_map()) return ReadMap(node, path, field, message);
     if (!field.is_repeated() || !node.IsSequence()) return ReadValue(node, path, field, message);
@@ -281,10 +292,32 @@ class Reader {
   int values_ = 0;
 };
 
-// Undoes what editors and web pages do to the spaces that YAML depends on. UTF-16 and UTF-32,
-// which have zero bytes, are left for yaml-cpp to decode.
+// UTF-16 is known by its byte-order mark, or by the zero byte in a first character that is ASCII.
+std::string ToUtf8(std::string_view text) {
+  const bool big_endian = text.starts_with("\xFE\xFF") || text.starts_with('\0');
+  const bool little_endian = text.starts_with("\xFF\xFE") || text.find('\0') == 1;
+  if (!big_endian && !little_endian) return std::string(text);
+  const auto unit = [&](size_t at) -> char32_t {
+    const auto first = static_cast<uint8_t>(text[at]);
+    const auto second = static_cast<uint8_t>(text[at + 1]);
+    return big_endian ? first << 8 | second : second << 8 | first;
+  };
+  std::string utf8;
+  for (size_t at = 0; at + 1 < text.size(); at += 2) {
+    char32_t code = unit(at);
+    if (code >> 10 == 0xD800 >> 10 && at + 3 < text.size()) {
+      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at += 2) & 0x3FF);
+    }
+    const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+    constexpr std::array<char32_t, 4> kLeads = {0, 0xC0, 0xE0, 0xF0};
+    utf8 += static_cast<char>(kLeads[more] | code >> 6 * more);
+    for (int i = more - 1; i >= 0; --i) utf8 += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
+  }
+  return utf8;
+}
+
+// Undoes what editors and web pages do to the spaces that YAML depends on.
 std::string RepairSpaces(std::string_view text) {
-  if (absl::StrContains(text, '\0')) return std::string(text);
   absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
   const std::string unix_text = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
   std::string repaired;
@@ -301,7 +334,10 @@ std::string RepairSpaces(std::string_view text) {
 
 absl::Status ParseYaml(std::string_view text, std::string_view file, Message& message,
                        const Refusals& refusals) {
-  const std::string repaired = RepairSpaces(text);
+  const std::string repaired = RepairSpaces(ToUtf8(text));
+  if (absl::StrContains(repaired, '\0')) {
+    return absl::InvalidArgumentError(absl::StrCat(file, " is not UTF-8 or UTF-16 text"));
+  }
   const std::string_view tabs =
       absl::StrContains(repaired, "\n\t") ? "; indent with spaces, not tabs" : "";
   try {

@@ -11,7 +11,9 @@
 
 namespace temper {
 
-// Explains some names that are refused. A key is a field's path, or "path=value" for an enum.
+// Explains some names that are refused. A key is a field's path, "path=value" for an enum, or
+// "path=" for a section that is a switch: it may be true or false, but a file may not leave it
+// empty.
 using Refusals = std::map<std::string, std::string>;
 
 // Names and enum values match in any letter case, with or without "_" and "-". An error names

@@ -27,6 +27,7 @@ struct Flags {
 
 absl::Status Serve(const Flags& flags) {
   CountStopSignals();
+  RaiseOpenFileLimit();
   const fs::path state_dir = fs::absolute(flags.state_dir);
   ABSL_ASSIGN_OR_RETURN(const Fd lock, LockStateDir(state_dir));
   ABSL_ASSIGN_OR_RETURN(const auto store, Store::Open(state_dir / kDatabase));
