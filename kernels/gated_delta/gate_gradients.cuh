@@ -39,7 +39,7 @@ TEMPER_DEVICE void FinishGates(const Problem& p, const Item& item, int head, con
                      {carried * Exp2(gates[kChunk - 1].log2_decay_sum),
                       {reads[0], reads[1]},
                       {writes[0], writes[1]}},
-                     terms.dv_dot_u, sums);
+                     terms.dv_dot_u + 2 * Lane(), sums);
   StoreGateSums(p, head, item.chunk_index, sums);
 }
 

@@ -35,7 +35,7 @@ struct Pairs {
 // For one warp, whose lanes add their shares to `sums`. dv . u is beta^2 d beta.
 TEMPER_DEVICE void WriteGateGradients(const Problem& p, int start, int length, int head,
                                       const GateRow* gates, const Pairs& pairs,
-                                      const float* dv_dot_u, GateSums& sums) {
+                                      const float dv_dot_u[2], GateSums& sums) {
   const float common = pairs.carried + SumBeyond<1>(pairs.reads[0] + pairs.reads[1]) +
                        SumBeyond<-1>(pairs.writes[0] + pairs.writes[1]) + pairs.reads[1];
   const float d_log_decays[2] = {common + pairs.reads[0], common + pairs.writes[0]};
@@ -44,7 +44,7 @@ TEMPER_DEVICE void WriteGateGradients(const Problem& p, int start, int length, i
     const int token = 2 * Lane() + n;
     if (token >= length) continue;
     const float da = d_log_decays[n] * gates[token].slope;
-    const uint32_t both = PackPair<false>(da, dv_dot_u[token] * gates[token].odds);
+    const uint32_t both = PackPair<false>(da, dv_dot_u[n] * gates[token].odds);
     *From(p.da, start + token, head).data = both & 0xFFFF;
     *From(p.db, start + token, head).data = both >> 16;
     sums.a_log += d_log_decays[n] * gates[token].log_decay;

@@ -90,6 +90,7 @@ TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
     shared.finished.Wait(n);
     const GateTerms& terms = shared.terms;
     Pairs pairs{};
+    float dv_dot_u[2];
 #pragma unroll
     for (const float share : rows.carried) pairs.carried += share * rows.factors[0].decay;
 #pragma unroll
@@ -99,9 +100,9 @@ TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
 #pragma unroll
       for (const auto& writes : terms.chunk_writes) pairs.reads[k] -= writes[token];
       pairs.writes[k] = terms.state_writes[token];
+      dv_dot_u[k] = -terms.diagonal[token] / (rows.norms[token].key * rows.norms[token].key);
     }
-    WriteGateGradients(p, step.start, step.length, step.head, rows.gates, pairs, terms.dv_dot_u,
-                       sums);
+    WriteGateGradients(p, step.start, step.length, step.head, rows.gates, pairs, dv_dot_u, sums);
     shared.drained.Arrive(n);
     shared.stage_ring.empty.Arrive(n);
     if (step.remaining == 0) {

@@ -67,101 +67,103 @@ TEMPER_DEVICE void BackThroughNorm(const Work& work, HeadTile& vectors, HeadSums
   work.shared.finished.ArriveWithStores(work.n);
 }
 
-// A warp's rows of four products, which become A, B and the pairs within the chunk.
-class ChunkProducts {
- public:
-  TEMPER_DEVICE explicit ChunkProducts(const Work& work) : work_(work) {}
+using ChunkSums = Block[kChunkBlocks];
 
-  TEMPER_DEVICE void Multiply() {
-    BackwardShared& shared = work_.shared;
-    const StageTiles& tiles = work_.tiles;
-    shared.u_ring.full.Wait(work_.n);
-    shared.scanned.Wait(work_.n);
-    StartGroup<kHeadBlocks>([&](int n) {
-      Start(a_, Across(tiles.dy, n), Across(shared.u, n), n > 0);
-      Start(b_, Across(shared.dv, n), Across(shared.u, n), n > 0);
-    });
-    StartGroup<kHeadBlocks>([&](int n) {
-      Start(query_key_, Across(tiles.q, n), Across(tiles.k, n), n > 0);
-      Start(key_key_, Across(tiles.k, n), Across(tiles.k, n), n > 0);
-    });
-    Finish<1>(a_, b_);
-    shared.u_ring.empty.Arrive(work_.n);
+// G on and below the diagonal, divided by the norms of the columns' keys.
+TEMPER_DEVICE void ComputeWeights(const StageRows& rows, ChunkSums& weights) {
+  float later[2];
+  int diagonals[2];  // In columns from this lane's first.
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    later[slot] = rows.gates[Token(slot)].log2_decay_sum;
+    diagonals[slot] = Token(slot) < rows.step.length ? Token(slot) - SlotColumn(0) : -1;
   }
-
-  // Applies the decays, the masks and the norms, and stores A and B.
-  TEMPER_DEVICE void Weigh() {
-    const StageRows& rows = work_.rows;
-    float later[2], query_norms[2], key_norms[2];
-    float dv_dot_u[2] = {};
-    int diagonals[2];  // In columns from this lane's first.
 #pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      const int token = Token(slot);
-      later[slot] = rows.gates[token].log2_decay_sum;
-      query_norms[slot] = rows.norms[token].query * kQueryScale;
-      key_norms[slot] = -rows.norms[token].key;
-      diagonals[slot] = token < rows.step.length ? token - SlotColumn(0) : -1;
-    }
-#pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const int slot = RowSlot(e);
-        const int column = 16 * j + Column(e);
-        const int offset = column - SlotColumn(0);
-        const float decay = Exp2(later[slot] - rows.gates[column].log2_decay_sum);
-        const float weight = offset <= diagonals[slot] ? decay * rows.norms[column].key : 0;
-        dv_dot_u[slot] = OnDiagonal(j, e) ? b_[j].x[e] : dv_dot_u[slot];
-        a_[j].x[e] *= weight * query_norms[slot];
-        b_[j].x[e] *= OnDiagonal(j, e) ? 0 : weight * key_norms[slot];
-      }
-      Put(work_.shared.a, OwnBlock(), j, ToBf16(a_[j]));
-      Put(work_.shared.b, OwnBlock(), j, ToBf16(b_[j]));
-    }
-    work_.shared.paired.ArriveWithStores(work_.n);
-#pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      if (Lane() >> 3 == (Lane() & 3)) work_.shared.terms.dv_dot_u[Token(slot)] = dv_dot_u[slot];
-    }
+  for (int n = 0; n < 8 * kChunkBlocks; ++n) {
+    const int e = n % 8;
+    const int column = n / 8 * 16 + Column(e);
+    const float from =
+        column - SlotColumn(0) <= diagonals[RowSlot(e)] ? later[RowSlot(e)] : -INFINITY;
+    weights[n / 8].x[e] = Exp2(from - rows.gates[column].log2_decay_sum) * rows.norms[column].key;
   }
+  Pin(weights);
+}
 
-  // Adds the pairs that this lane holds, by row and by column.
-  TEMPER_DEVICE void SumPairs(float (&reads)[2], float (&writes)[kChunkBlocks][4]) {
-    Finish<0>(query_key_, key_key_);
+TEMPER_DEVICE bool OnDiagonal(int j, int e) {
+  return RowSlot(e) == e / 4 && Token(0) - SlotColumn(0) == 16 * j + e % 2;
+}
+
+// Stores A and B, and leaves them in `a` and `b` without A's diagonal.
+TEMPER_DEVICE void FormTriangles(const Work& work, ChunkSums& a, ChunkSums& b) {
+  BackwardShared& shared = work.shared;
+  const StageTiles& tiles = work.tiles;
+  shared.u_ring.full.Wait(work.n);
+  StartGroup<kHeadBlocks>(
+      [&](int v) { Start(a, Across(tiles.dy, v), Across(shared.u, v), v > 0); });
+  shared.scanned.Wait(work.n);
+  StartGroup<kHeadBlocks>(
+      [&](int v) { Start(b, Across(shared.dv, v), Across(shared.u, v), v > 0); });
+  ChunkSums weights;
+  ComputeWeights(work.rows, weights);
+  const InverseNorms norms[2] = {work.rows.norms[Token(0)], work.rows.norms[Token(1)]};
+
+  Finish<0>(a, b);
+  shared.u_ring.empty.Arrive(work.n);
+  float diagonal[2] = {};
 #pragma unroll
-    for (int j = 0; j < kChunkBlocks; ++j) {
+  for (int j = 0; j < kChunkBlocks; ++j) {
+    const Block& weight = weights[j];
+    a[j] =
+        Scale(a[j], [&](int e) { return weight.x[e] * (norms[RowSlot(e)].query * kQueryScale); });
+    b[j] = Scale(b[j], [&](int e) { return weight.x[e] * -norms[RowSlot(e)].key; });
+    Put(shared.a, OwnBlock(), j, ToBf16(a[j]));
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float by_query = OnDiagonal(j, e) ? 0 : a_[j].x[e];
-        const float pair = fmaf(by_query, query_key_[j].x[e], b_[j].x[e] * key_key_[j].x[e]);
-        reads[RowSlot(e)] += pair;
-        writes[j][ColumnSlot(e)] = RowSlot(e) == 0 ? pair : writes[j][ColumnSlot(e)] + pair;
-      }
+    for (int e = 0; e < 8; ++e) {
+      diagonal[RowSlot(e)] = OnDiagonal(j, e) ? b[j].x[e] : diagonal[RowSlot(e)];
+      a[j].x[e] = OnDiagonal(j, e) ? 0 : a[j].x[e];
+      b[j].x[e] = OnDiagonal(j, e) ? 0 : b[j].x[e];
     }
+    Put(shared.b, OwnBlock(), j, ToBf16(b[j]));
   }
-
- private:
-  static TEMPER_DEVICE bool OnDiagonal(int j, int e) {
-    return RowSlot(e) == e / 4 && Token(0) - SlotColumn(0) == 16 * j + e % 2;
+  shared.paired.ArriveWithStores(work.n);
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    if (Lane() >> 3 == (Lane() & 3)) shared.terms.diagonal[Token(slot)] = diagonal[slot];
   }
+}
 
-  const Work& work_;
-  Block a_[kChunkBlocks];
-  Block b_[kChunkBlocks];
-  Block query_key_[kChunkBlocks];
-  Block key_key_[kChunkBlocks];
-};
+// Sums the pairs within the chunk that this lane holds, by row and by column. Their roundings in
+// shared memory would not do: where keys are alike, the pairs of A and B nearly cancel.
+TEMPER_DEVICE void FormPairs(const Work& work, float (&reads)[2],
+                             float (&writes)[kChunkBlocks][4]) {
+  ChunkSums a, b, query_key, key_key;
+  FormTriangles(work, a, b);
+  StartGroup<kHeadBlocks>(
+      [&](int d) { Start(query_key, Across(work.tiles.q, d), Across(work.tiles.k, d), d > 0); });
+  StartGroup<kHeadBlocks>(
+      [&](int d) { Start(key_key, Across(work.tiles.k, d), Across(work.tiles.k, d), d > 0); });
+  Finish<1>(query_key);
+#pragma unroll
+  for (int j = 0; j < kChunkBlocks; ++j)
+    a[j] = Scale(a[j], [&](int e) { return query_key[j].x[e]; });
+  Finish<0>(key_key);
+#pragma unroll
+  for (int n = 0; n < 8 * kChunkBlocks; ++n) {
+    const int j = n / 8;
+    const int e = n % 8;
+    const float pair = fmaf(b[j].x[e], key_key[j].x[e], a[j].x[e]);
+    reads[RowSlot(e)] += pair;
+    writes[j][ColumnSlot(e)] = RowSlot(e) == 0 ? pair : writes[j][ColumnSlot(e)] + pair;
+  }
+}
 
 TEMPER_DEVICE void QueryGradients(const Work& work) {
   BackwardShared& shared = work.shared;
   StageTiles& tiles = work.tiles;
   float reads[2] = {};
   float writes[kChunkBlocks][4];
-  ChunkProducts products(work);
-  products.Multiply();
-  products.Weigh();
-  products.SumPairs(reads, writes);
+  FormPairs(work, reads, writes);
+  shared.paired.Wait(work.n);
 
   HeadSums dq;
   StartGroup<kHeadBlocks>(
@@ -184,7 +186,6 @@ TEMPER_DEVICE void QueryGradients(const Work& work) {
     dq[d] = Scale(dq[d], [&](int e) { return factors[RowSlot(e)]; });
     state_reads.Add(Widen(q[d]), dq[d]);
   }
-  shared.paired.Wait(work.n);
   StartGroup<kChunkBlocks>([&](int j) { Start(dq, Across(shared.a, j), Down(tiles.k, j)); }, dq);
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
@@ -222,6 +223,11 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
       dk[d].x[e] = row.key_write * u_d_state[d].x[e] - row.key_read * dk[d].x[e];
     }
   }
+#pragma unroll
+  for (int slot = 0; slot < 2; ++slot) {
+    NoteRow(shared.terms.reads[1], slot, -factors[slot].key_read * reads.Total(slot));
+    NoteRow(shared.terms.state_writes, slot, factors[slot].key_write * writes.Total(slot));
+  }
   shared.paired.Wait(work.n);
   StartGroup<kChunkBlocks>(
       [&](int j) {
@@ -230,11 +236,6 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
         Start(dk, Down(shared.b, j), Down(tiles.k, j));
       },
       dk);
-#pragma unroll
-  for (int slot = 0; slot < 2; ++slot) {
-    NoteRow(shared.terms.reads[1], slot, -factors[slot].key_read * reads.Total(slot));
-    NoteRow(shared.terms.state_writes, slot, factors[slot].key_write * writes.Total(slot));
-  }
   BackThroughNorm(work, tiles.k, dk, &InverseNorms::key);
 }
 

@@ -26,7 +26,7 @@ struct GateTerms {
   float reads[2][kChunk];                    // The warpgroups' shares of all that it reads.
   float chunk_writes[kChunkBlocks][kChunk];  // Those it writes, by their reader's block.
   float state_writes[kChunk];                // Its pair with the state after the chunk.
-  float dv_dot_u[kChunk];
+  float diagonal[kChunk];                    // What B's would be: -dv . u / |k|^2
 };
 
 struct BackwardShared {

@@ -39,7 +39,10 @@ struct Terms {
 template <bool kDown>
 TEMPER_DEVICE Terms<kDown> Describe(const void* tile, int offset, int leading, int stride,
                                     bool swizzled) {
-  const uint32_t low = SharedAddress(tile) % (1 << 18) / 16 + (offset / 16 + (leading / 16 << 16));
+  uint32_t start = SharedAddress(tile) % (1 << 18) / 16;
+  // Otherwise the compiler keeps descriptors for later products, in registers that are needed.
+  PinRegister(start);
+  const uint32_t low = start + (offset / 16 + (leading / 16 << 16));
   const uint32_t high = stride / 16 | (swizzled ? 1 << 30 : 0);
   return {uint64_t{high} << 32 | low};
 }

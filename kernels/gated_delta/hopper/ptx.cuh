@@ -172,9 +172,13 @@ namespace gmma = cute::SM90::GMMA;
 template <bool kDown>
 inline constexpr gmma::Major kMajor = kDown ? gmma::Major::MN : gmma::Major::K;
 
+TEMPER_DEVICE void Renew(float& x) { asm volatile("" : "=f"(x)); }
+
 template <typename Instruction, typename Block, size_t... kIndices, typename... Operands>
 TEMPER_DEVICE void Issue(Block* sums, bool add, std::index_sequence<kIndices...>,
                          Operands... operands) {
+  // Left undefined, new sums would take over the registers of older ones, in another shape.
+  if (!add) (Renew(sums[kIndices / 8].x[kIndices % 8]), ...);
   Instruction::fma(operands..., sums[kIndices / 8].x[kIndices % 8]...,
                    add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
