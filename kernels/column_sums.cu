@@ -11,6 +11,7 @@ constexpr int kRowsPerStrip = 64;
 __global__ void __launch_bounds__(kWarp* kWarp)
     AddPartialSumsKernel(const float* partials, int rows, int cols, float* total,
                          float* second_total) {
+  FollowPrevious();
   __shared__ float sums[kWarp][kWarp + 1];
   partials += int64_t{blockIdx.y} * rows * cols;
   const int first_col = blockIdx.x * kWarp;
@@ -30,6 +31,7 @@ __global__ void __launch_bounds__(kWarp* kWarp)
 }
 
 __global__ void ColumnSumsKernel(Matrix x, float* partials) {
+  FollowPrevious();
   const int64_t col = ThreadInGrid() * kVector;
   if (col >= x.cols) return;
   Floats sum = {};
@@ -48,15 +50,15 @@ __global__ void ColumnSumsKernel(Matrix x, float* partials) {
 void AddPartialSums(const float* partials, int rows, int cols, float* total, float* second_total,
                     cudaStream_t stream) {
   const dim3 grid(DivideUp(cols, kWarp), second_total == nullptr ? 1 : 2);
-  AddPartialSumsKernel<<<grid, dim3(kWarp, kWarp), 0, stream>>>(partials, rows, cols, total,
-                                                                second_total);
+  Launch(AddPartialSumsKernel, {grid, dim3(kWarp, kWarp), stream}, partials, rows, cols, total,
+         second_total);
 }
 
 void AddColumnSums(Matrix x, float* total, Partials partials, cudaStream_t stream) {
   constexpr int kThreads = 64;
   const int strips = std::min(DivideUp(x.rows, kRowsPerStrip), partials.size / x.cols);
   const dim3 grid(DivideUp(x.cols, kThreads * kVector), strips);
-  ColumnSumsKernel<<<grid, kThreads, 0, stream>>>(x, partials.data);
+  Launch(ColumnSumsKernel, {grid, kThreads, stream}, x, partials.data);
   AddPartialSums(partials.data, strips, x.cols, total, nullptr, stream);
 }
 

@@ -75,6 +75,7 @@ __device__ int ThisStrip() { return blockIdx.y * kStrips + threadIdx.y; }
 
 __global__ void __launch_bounds__(kWarp* kStrips, 6)
     ConvSiluKernel(Matrix x, ConvFilter filter, Matrix y) {
+  FollowPrevious();
   const int col = ThisColumn();
   const int first = ThisStrip() * kForwardStrip;
   if (col >= x.cols || first >= x.rows) return;
@@ -135,6 +136,7 @@ __device__ void WalkBackward(const Matrix& dy, const Matrix& x, const ConvFilter
 __global__ void __launch_bounds__(kWarp* kStrips, 3)
     ConvSiluBackwardKernel(Matrix dy, Matrix x, ConvFilter filter, Matrix dx, int strip_rows,
                            float* partials) {
+  FollowPrevious();
   __shared__ float strip_sums[kStrips][kLags][kWarp * kChannels];
   const int col = ThisColumn();
   const int first = ThisStrip() * strip_rows;
@@ -169,7 +171,7 @@ dim3 GridFor(const Matrix& x, int strip_rows) {
 }  // namespace
 
 void ConvSilu(Matrix x, ConvFilter filter, Matrix y, cudaStream_t stream) {
-  ConvSiluKernel<<<GridFor(x, kForwardStrip), dim3(kWarp, kStrips), 0, stream>>>(x, filter, y);
+  Launch(ConvSiluKernel, {GridFor(x, kForwardStrip), dim3(kWarp, kStrips), stream}, x, filter, y);
 }
 
 void ConvSiluBackward(Matrix dy, Matrix x, ConvFilter filter, Matrix dx, float* d_taps,
@@ -179,8 +181,8 @@ void ConvSiluBackward(Matrix dy, Matrix x, ConvFilter filter, Matrix dx, float* 
   const int strip_rows = std::max<int64_t>(kBackwardBatches * kBatch - (kLags - 1),
                                            DivideUp(x.rows, partials.size / taps * kStrips));
   const dim3 grid = GridFor(x, strip_rows);
-  ConvSiluBackwardKernel<<<grid, dim3(kWarp, kStrips), 0, stream>>>(dy, x, filter, dx, strip_rows,
-                                                                    partials.data);
+  Launch(ConvSiluBackwardKernel, {grid, dim3(kWarp, kStrips), stream}, dy, x, filter, dx,
+         strip_rows, partials.data);
   AddPartialSums(partials.data, grid.y, taps, d_taps, nullptr, stream);
 }
 

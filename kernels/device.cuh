@@ -150,6 +150,40 @@ inline int DeviceAttribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  cudaStream_t stream;
+  int shared_bytes;
+
+  Grid(auto blocks, auto threads, cudaStream_t stream, int shared_bytes = 0)
+      : blocks(blocks), threads(threads), stream(stream), shared_bytes(shared_bytes) {}
+};
+
+// On Hopper the kernel's blocks may start while the kernel before it ends, which hides the launch.
+// So each of its threads must call FollowPrevious before it touches device memory or returns.
+template <typename... Parameters, typename... Arguments>
+void Launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  // Later GPUs may run sm_80's code, which cannot wait.
+  const bool hopper = DeviceAttribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
+                                     .blockDim = grid.threads,
+                                     .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                     .stream = grid.stream,
+                                     .attrs = &overlap,
+                                     .numAttrs = hopper ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Waits for the kernel before this one, and lets the next one's blocks start.
+__device__ inline void FollowPrevious() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // The grid of a kernel whose blocks loop over the work: as many as run at once, up to `limit`.
 template <typename Kernel>
 unsigned ResidentBlocks(Kernel kernel, int threads, int64_t limit, int shared_bytes = 0) {

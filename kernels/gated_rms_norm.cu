@@ -15,6 +15,7 @@ using Groups = HeadGroups<kHeads>;
 
 __global__ void __launch_bounds__(kBlock)
     GatedRmsNormKernel(Matrix x, Matrix gate, Groups groups, NormScale scale, Matrix y) {
+  FollowPrevious();
   const HeadWork work = groups.Work(blockIdx.x);
   const int col = work.first_head * groups.dim() + groups.col();
   uint4 xs[kHeads], gates[kHeads];
@@ -36,6 +37,7 @@ __global__ void __launch_bounds__(kBlock)
 __global__ void __launch_bounds__(kBlock, 3)
     GatedRmsNormBackwardKernel(Matrix dy, Matrix x, Matrix gate, Groups groups, NormScale scale,
                                Matrix dx, Matrix d_gate, float* partials) {
+  FollowPrevious();
   const Floats factors = groups.has_col() ? LoadScale(scale, groups.col()) : Floats{};
   Floats d_weight = {};
   for (int turn = blockIdx.x; turn < groups.turns(); turn += gridDim.x) {
@@ -74,7 +76,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 
 void GatedRmsNorm(Matrix x, Matrix gate, int dim, NormScale scale, Matrix y, cudaStream_t stream) {
   const Groups groups(x, dim);
-  GatedRmsNormKernel<<<groups.turns(), kBlock, 0, stream>>>(x, gate, groups, scale, y);
+  Launch(GatedRmsNormKernel, {groups.turns(), kBlock, stream}, x, gate, groups, scale, y);
 }
 
 void GatedRmsNormBackward(Matrix dy, Matrix x, Matrix gate, int dim, NormScale scale, Matrix dx,
@@ -82,8 +84,8 @@ void GatedRmsNormBackward(Matrix dy, Matrix x, Matrix gate, int dim, NormScale s
   const Groups groups(x, dim);
   const unsigned blocks = ResidentBlocks(GatedRmsNormBackwardKernel, kBlock,
                                          std::min<int64_t>(groups.turns(), partials.size / dim));
-  GatedRmsNormBackwardKernel<<<blocks, kBlock, 0, stream>>>(dy, x, gate, groups, scale, dx, d_gate,
-                                                            partials.data);
+  Launch(GatedRmsNormBackwardKernel, {blocks, kBlock, stream}, dy, x, gate, groups, scale, dx,
+         d_gate, partials.data);
   AddPartialSums(partials.data, blocks, dim, d_weight, nullptr, stream);
 }
 

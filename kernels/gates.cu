@@ -7,6 +7,7 @@ namespace temper::kernels {
 namespace {
 
 __global__ void SwiGluKernel(Matrix gate_up, Matrix y) {
+  FollowPrevious();
   const auto [row, col] = ThisVector(y);
   if (row >= y.rows) return;
   Store(y, row, col,
@@ -14,6 +15,7 @@ __global__ void SwiGluKernel(Matrix gate_up, Matrix y) {
 }
 
 __global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up) {
+  FollowPrevious();
   const auto [row, col] = ThisVector(dy);
   if (row >= dy.rows) return;
   const Floats gate = Unpack(Load(gate_up, row, col));
@@ -25,6 +27,7 @@ __global__ void SwiGluBackwardKernel(Matrix dy, Matrix gate_up, Matrix d_gate_up
 }
 
 __global__ void AttentionGateKernel(Matrix x, Matrix projected, int head_dim, Matrix y) {
+  FollowPrevious();
   const auto [row, col] = ThisVector(y);
   if (row >= y.rows) return;
   const Floats gate = Unpack(Load(projected, row, GateColumn(col, head_dim)));
@@ -33,6 +36,7 @@ __global__ void AttentionGateKernel(Matrix x, Matrix projected, int head_dim, Ma
 
 __global__ void AttentionGateBackwardKernel(Matrix dy, Matrix x, Matrix projected, int head_dim,
                                             Matrix dx, Matrix d_projected) {
+  FollowPrevious();
   const auto [row, col] = ThisVector(dy);
   if (row >= dy.rows) return;
   const int gate_col = GateColumn(col, head_dim);
@@ -51,21 +55,21 @@ __global__ void AttentionGateBackwardKernel(Matrix dy, Matrix x, Matrix projecte
 }  // namespace
 
 void SwiGlu(Matrix gate_up, Matrix y, cudaStream_t stream) {
-  SwiGluKernel<<<BlocksForVectors(y), kBlock, 0, stream>>>(gate_up, y);
+  Launch(SwiGluKernel, {BlocksForVectors(y), kBlock, stream}, gate_up, y);
 }
 
 void SwiGluBackward(Matrix dy, Matrix gate_up, Matrix d_gate_up, cudaStream_t stream) {
-  SwiGluBackwardKernel<<<BlocksForVectors(dy), kBlock, 0, stream>>>(dy, gate_up, d_gate_up);
+  Launch(SwiGluBackwardKernel, {BlocksForVectors(dy), kBlock, stream}, dy, gate_up, d_gate_up);
 }
 
 void AttentionGate(Matrix x, Matrix projected, int head_dim, Matrix y, cudaStream_t stream) {
-  AttentionGateKernel<<<BlocksForVectors(y), kBlock, 0, stream>>>(x, projected, head_dim, y);
+  Launch(AttentionGateKernel, {BlocksForVectors(y), kBlock, stream}, x, projected, head_dim, y);
 }
 
 void AttentionGateBackward(Matrix dy, Matrix x, Matrix projected, int head_dim, Matrix dx,
                            Matrix d_projected, cudaStream_t stream) {
-  AttentionGateBackwardKernel<<<BlocksForVectors(dy), kBlock, 0, stream>>>(
-      dy, x, projected, head_dim, dx, d_projected);
+  Launch(AttentionGateBackwardKernel, {BlocksForVectors(dy), kBlock, stream}, dy, x, projected,
+         head_dim, dx, d_projected);
 }
 
 }  // namespace temper::kernels

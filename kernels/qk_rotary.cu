@@ -120,6 +120,7 @@ template <bool kNorm>
 __global__ void __launch_bounds__(kBlock, 4)
     QkRotaryKernel(Rotary rotary, RotaryHeads q, HeadGroups<kForwardHeads> q_groups, RotaryHeads k,
                    HeadGroups<kForwardHeads> k_groups) {
+  FollowPrevious();
   if (blockIdx.x < q_groups.turns()) {
     Forward<kNorm>(rotary, q, q_groups, blockIdx.x);
   } else {
@@ -131,6 +132,7 @@ template <bool kNorm>
 __global__ void __launch_bounds__(kBlock, 2)
     QkRotaryBackwardKernel(Rotary rotary, RotaryHeads q, HeadGroups<kBackwardHeads> q_groups,
                            RotaryHeads k, HeadGroups<kBackwardHeads> k_groups, float* partials) {
+  FollowPrevious();
   Backward<kNorm>(rotary, q, q_groups, partials);
   Backward<kNorm>(rotary, k, k_groups, partials + gridDim.x * rotary.head_dim);
 }
@@ -141,8 +143,8 @@ void QkRotary(Rotary rotary, RotaryHeads q, RotaryHeads k, cudaStream_t stream) 
   const HeadGroups<kForwardHeads> q_groups(q.turned, rotary.head_dim);
   const HeadGroups<kForwardHeads> k_groups(k.turned, rotary.head_dim);
   const auto kernel = q.scale.weight == nullptr ? QkRotaryKernel<false> : QkRotaryKernel<true>;
-  kernel<<<q_groups.turns() + k_groups.turns(), kBlock, 0, stream>>>(rotary, q, q_groups, k,
-                                                                     k_groups);
+  Launch(kernel, {q_groups.turns() + k_groups.turns(), kBlock, stream}, rotary, q, q_groups, k,
+         k_groups);
 }
 
 void QkRotaryBackward(Rotary rotary, RotaryHeads q, RotaryHeads k, Partials partials,
@@ -153,7 +155,7 @@ void QkRotaryBackward(Rotary rotary, RotaryHeads q, RotaryHeads k, Partials part
   const auto kernel = norm ? QkRotaryBackwardKernel<true> : QkRotaryBackwardKernel<false>;
   const unsigned blocks = ResidentBlocks(
       kernel, kBlock, std::min<int64_t>(q_groups.turns(), partials.size / (2 * rotary.head_dim)));
-  kernel<<<blocks, kBlock, 0, stream>>>(rotary, q, q_groups, k, k_groups, partials.data);
+  Launch(kernel, {blocks, kBlock, stream}, rotary, q, q_groups, k, k_groups, partials.data);
   if (norm) AddPartialSums(partials.data, blocks, rotary.head_dim, q.d_weight, k.d_weight, stream);
 }
 

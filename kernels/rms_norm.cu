@@ -10,6 +10,7 @@ using namespace rms_norm;
 template <bool kAdd>
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
     RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Matrix y) {
+  FollowPrevious();
   __shared__ float sums[kWarp];
   NormaliseRow<kAdd>(x, residual, scale, blockIdx.x, sums,
                      [&](int64_t row, int col, const Floats& out) { Store(y, row, col, out); });
@@ -18,6 +19,7 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
     RmsNormBackwardKernel(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Matrix dx,
                           float* partials) {
+  FollowPrevious();
   BackwardRows(dy, x, scale, d_residual, partials,
                [&](int64_t row, int col, const Floats& out) { Store(dx, row, col, out); });
 }
@@ -26,7 +28,7 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
 
 void RmsNorm(Matrix x, Matrix residual, NormScale scale, Matrix y, cudaStream_t stream) {
   const auto kernel = residual.data == nullptr ? RmsNormKernel<false> : RmsNormKernel<true>;
-  kernel<<<x.rows, ThreadsFor(x.cols, kForward), 0, stream>>>(x, residual, scale, y);
+  Launch(kernel, {x.rows, ThreadsFor(x.cols, kForward), stream}, x, residual, scale, y);
 }
 
 void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Matrix dx,
@@ -34,8 +36,8 @@ void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Ma
   const int threads = ThreadsFor(x.cols, kBackward);
   const unsigned blocks =
       ResidentBlocks(RmsNormBackwardKernel, threads, std::min(x.rows, partials.size / x.cols));
-  RmsNormBackwardKernel<<<blocks, threads, 0, stream>>>(dy, x, scale, d_residual, dx,
-                                                        partials.data);
+  Launch(RmsNormBackwardKernel, {blocks, threads, stream}, dy, x, scale, d_residual, dx,
+         partials.data);
   AddPartialSums(partials.data, blocks, x.cols, d_weight, nullptr, stream);
 }
 

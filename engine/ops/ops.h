@@ -222,6 +222,15 @@ class Ops {
   // Row i of `logits` belongs to target first + i. Writes its loss to losses[i], fp32, and
   // replaces it by scale * its gradient. Rows past the last target get zeros for both.
   virtual void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) = 0;
+  // The head on some targets: Linear, CrossEntropy and both backward products. x is replaced by its
+  // gradient, and `logits` by anything. d_weight is optional.
+  virtual void HeadLoss(Tensor x, Tensor weight, int64_t first, float scale, Tensor logits,
+                        Tensor losses, Write write, Tensor d_weight) {
+    Linear(x, weight, {}, {}, logits);
+    CrossEntropy(logits, first, scale, losses);
+    if (!d_weight.empty()) LinearBackwardWeight(logits, x, write, d_weight, {});
+    LinearBackwardInput(logits, weight, x);
+  }
 
   // The rest take contiguous vectors of any size and alignment, and need no pack.
 

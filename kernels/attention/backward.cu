@@ -7,6 +7,7 @@ namespace {
 constexpr int kHeads = 2;
 
 __global__ void AttentionMeansKernel(Matrix dy, Matrix y, HeadGroups<kHeads> groups, float* means) {
+  FollowPrevious();
   const HeadWork work = groups.Work(blockIdx.x);
   const int col = work.first_head * groups.dim() + groups.col();
   uint4 dys[kHeads], ys[kHeads];
@@ -29,8 +30,8 @@ __global__ void AttentionMeansKernel(Matrix dy, Matrix y, HeadGroups<kHeads> gro
 void AttentionBackward(const AttentionProblem& problem, const AttentionGradients& gradients,
                        cudaStream_t stream) {
   const HeadGroups<kHeads> groups(problem.y, problem.shape.head_dim);
-  AttentionMeansKernel<<<groups.turns(), kBlock, 0, stream>>>(gradients.dy, problem.y, groups,
-                                                              gradients.scratch);
+  Launch(AttentionMeansKernel, {groups.turns(), kBlock, stream}, gradients.dy, problem.y, groups,
+         gradients.scratch);
   attention::KeyGradients(problem, gradients, stream);
   attention::QueryGradients(problem, gradients, stream);
 }

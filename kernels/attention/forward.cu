@@ -39,6 +39,7 @@ struct RunningSoftmax {
 
 template <int kHeadDim>
 struct Forward {
+  static constexpr bool kNeedsPrevious = true;
   static constexpr int kKeys = KeyBlockRows(kHeadDim);
   using Shared =
       Pipeline<kHeadDim, kQueryTileRows, 1, kHeadDim <= 128 ? 2 : 1, kKeys, /*kStreamedSlots=*/5>;
@@ -135,14 +136,13 @@ void Attention(const AttentionProblem& p, cudaStream_t stream) {
   attention::WithHeadDim(p.shape.head_dim, [&](auto dim) {
     using attention::TileMap;
     using Pass = attention::Forward<dim()>;
-    attention::Launch(
-        Pass{.q = TileMap(p.q, attention::kQueryTileRows, dim()),
-             .k_v = {TileMap(p.k, Pass::kKeys, dim()), TileMap(p.v, Pass::kKeys, dim())},
-             .schedule = {p.query_tiles, p.shape.heads},
-             .heads_per_key = p.shape.heads / p.shape.kv_heads,
-             .y = p.y,
-             .log_sums = p.log_sums},
-        stream);
+    attention::Run(Pass{.q = TileMap(p.q, attention::kQueryTileRows, dim()),
+                        .k_v = {TileMap(p.k, Pass::kKeys, dim()), TileMap(p.v, Pass::kKeys, dim())},
+                        .schedule = {p.query_tiles, p.shape.heads},
+                        .heads_per_key = p.shape.heads / p.shape.kv_heads,
+                        .y = p.y,
+                        .log_sums = p.log_sums},
+                   stream);
   });
 }
 

@@ -78,6 +78,7 @@ struct NoHandover {
 
 template <int kHeadDim>
 struct KeyPass {
+  static constexpr bool kNeedsPrevious = true;
   static constexpr int kKeys = KeyTileRows(kHeadDim);
   static constexpr bool kShareKeys = kKeys == kGroupRows;
   static constexpr int kSlots = kShareKeys ? 4 : 6;
@@ -116,7 +117,6 @@ struct KeyPass {
   }
 
   TEMPER_INLINE void Load(Shared& shared) const {
-    cudaTriggerProgrammaticLaunchCompletion();
     typename Tiles::Loader loader(shared.tiles, k_v);
     for (Work work; (work = loader.Claim(schedule)).length > 0;) {
       bool announced = false;
@@ -234,16 +234,16 @@ struct KeyPass {
 void KeyGradients(const AttentionProblem& p, const AttentionGradients& g, cudaStream_t stream) {
   WithHeadDim(p.shape.head_dim, [&](auto dim) {
     using Pass = KeyPass<dim()>;
-    Launch(Pass{.k_v = {TileMap(p.k, Pass::kKeys, dim()), TileMap(p.v, Pass::kKeys, dim())},
-                .q = TileMap(p.q, kQueries, dim()),
-                .dy = TileMap(g.dy, kQueries, dim()),
-                .schedule = {p.key_tiles, p.shape.kv_heads},
-                .heads_per_key = p.shape.heads / p.shape.kv_heads,
-                .log_sums = p.log_sums,
-                .means = g.scratch,
-                .dk = g.dk,
-                .dv = g.dv},
-           stream);
+    Run(Pass{.k_v = {TileMap(p.k, Pass::kKeys, dim()), TileMap(p.v, Pass::kKeys, dim())},
+             .q = TileMap(p.q, kQueries, dim()),
+             .dy = TileMap(g.dy, kQueries, dim()),
+             .schedule = {p.key_tiles, p.shape.kv_heads},
+             .heads_per_key = p.shape.heads / p.shape.kv_heads,
+             .log_sums = p.log_sums,
+             .means = g.scratch,
+             .dk = g.dk,
+             .dv = g.dv},
+        stream);
   });
 }
 

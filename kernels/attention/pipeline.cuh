@@ -160,7 +160,8 @@ struct Pipeline {
   };
 };
 
-// A Pass is a kernel's arguments, with its Shared memory, its Load and its Compute.
+// A Pass is a kernel's arguments, with its Shared memory, its Load and its Compute. One that
+// does not need the results of the kernel before it starts as that kernel's blocks end.
 template <typename Pass>
 __global__ void __launch_bounds__(kThreads, 1) AttentionKernel(const __grid_constant__ Pass pass) {
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -170,6 +171,7 @@ __global__ void __launch_bounds__(kThreads, 1) AttentionKernel(const __grid_cons
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
+  if (Pass::kNeedsPrevious) FollowPrevious();
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < kWarpgroup / kWarp) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
@@ -180,18 +182,14 @@ __global__ void __launch_bounds__(kThreads, 1) AttentionKernel(const __grid_cons
   }
 }
 
-// With `overlap`, blocks may start as those of the kernel before it end.
 template <typename Pass>
-void Launch(const Pass& pass, cudaStream_t stream, bool overlap = false) {
+void Run(const Pass& pass, cudaStream_t stream) {
   constexpr int kBytes = sizeof(typename Pass::Shared);
   static_assert(kBytes <= 227 << 10);
   cudaFuncSetAttribute(AttentionKernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = overlap;
   const unsigned blocks =
       std::min<unsigned>(pass.schedule.size, DeviceAttribute(cudaDevAttrMultiProcessorCount));
-  const cudaLaunchConfig_t config = {blocks, kThreads, kBytes, stream, &attribute, 1};
-  cudaLaunchKernelEx(&config, AttentionKernel<Pass>, pass);
+  Launch(AttentionKernel<Pass>, {blocks, kThreads, stream, kBytes}, pass);
 }
 
 // Calls `function` with the head size as an integral constant.

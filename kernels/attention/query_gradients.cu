@@ -7,6 +7,7 @@ namespace {
 
 template <int kHeadDim>
 struct QueryPass {
+  static constexpr bool kNeedsPrevious = false;
   static constexpr int kKeys = KeyBlockRows(kHeadDim);
   using Shared =
       Pipeline<kHeadDim, kQueryTileRows, 2, kHeadDim == 64 ? 2 : 1, kKeys, kHeadDim <= 128 ? 5 : 3>;
@@ -22,7 +23,7 @@ struct QueryPass {
   TEMPER_INLINE void Load(Shared& shared) const {
     LoadKeyBlocks<kKeys>(typename Shared::Loader(shared, q_dy), schedule, v_k, heads_per_key);
     // Whatever is queued next waits only for this kernel, so this one outlasts the keys' kernel.
-    cudaGridDependencySynchronize();
+    FollowPrevious();
   }
 
   TEMPER_INLINE void Compute(Shared& shared, int group) const {
@@ -81,14 +82,14 @@ struct QueryPass {
 void QueryGradients(const AttentionProblem& p, const AttentionGradients& g, cudaStream_t stream) {
   WithHeadDim(p.shape.head_dim, [&](auto dim) {
     using Pass = QueryPass<dim()>;
-    Launch(Pass{.q_dy = {TileMap(p.q, kQueryTileRows, dim()), TileMap(g.dy, kQueryTileRows, dim())},
-                .v_k = {TileMap(p.v, Pass::kKeys, dim()), TileMap(p.k, Pass::kKeys, dim())},
-                .schedule = {p.query_tiles, p.shape.heads},
-                .heads_per_key = p.shape.heads / p.shape.kv_heads,
-                .log_sums = p.log_sums,
-                .means = g.scratch,
-                .dq = g.dq},
-           stream, /*overlap=*/true);
+    Run(Pass{.q_dy = {TileMap(p.q, kQueryTileRows, dim()), TileMap(g.dy, kQueryTileRows, dim())},
+             .v_k = {TileMap(p.v, Pass::kKeys, dim()), TileMap(p.k, Pass::kKeys, dim())},
+             .schedule = {p.query_tiles, p.shape.heads},
+             .heads_per_key = p.shape.heads / p.shape.kv_heads,
+             .log_sums = p.log_sums,
+             .means = g.scratch,
+             .dq = g.dq},
+        stream);
   });
 }
 

@@ -25,6 +25,7 @@ struct Writer {
 template <bool kAdd>
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
     RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Forms y, Attempt attempt) {
+  FollowPrevious();
   if (attempt.needless()) return;
   // Rows use the two in turn, so that each one's barrier frees the other's slots.
   __shared__ float sums[2][kWarp];
@@ -39,6 +40,7 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
     RmsNormBackwardKernel(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Forms dx,
                           float* partials, Attempt attempt) {
+  FollowPrevious();
   Writer<Format::kE5M2> writer(dx);
   BackwardRows(dy, x, scale, d_residual, partials, writer);
   attempt.End(writer.quantiser);
@@ -50,8 +52,8 @@ void RmsNorm(Matrix x, Matrix residual, NormScale scale, Forms y, Queue queue) {
   const int threads = ThreadsFor(x.cols, kForward);
   for (const bool second : {false, true}) {
     const auto kernel = residual.data && !second ? RmsNormKernel<true> : RmsNormKernel<false>;
-    kernel<<<ResidentBlocks(kernel, threads, x.rows), threads, 0, queue.stream>>>(
-        x, residual, scale, y, {queue.search, second});
+    Launch(kernel, {ResidentBlocks(kernel, threads, x.rows), threads, queue.stream}, x, residual,
+           scale, y, Attempt{queue.search, second});
   }
   if (y.transposed.data) Transpose(y, queue.stream);
 }
@@ -61,8 +63,8 @@ void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Fo
   const int threads = ThreadsFor(x.cols, kBackward);
   const unsigned blocks =
       ResidentBlocks(RmsNormBackwardKernel, threads, std::min(x.rows, partials.size / x.cols));
-  RmsNormBackwardKernel<<<blocks, threads, 0, queue.stream>>>(dy, x, scale, d_residual, dx,
-                                                              partials.data, {queue.search, false});
+  Launch(RmsNormBackwardKernel, {blocks, threads, queue.stream}, dy, x, scale, d_residual, dx,
+         partials.data, Attempt{queue.search, false});
   AddPartialSums(partials.data, blocks, x.cols, d_weight, nullptr, queue.stream);
   QuantiseIfMissed({.plain = dx.plain, .values = dx.values, .scale = dx.scale}, Format::kE5M2,
                    queue);

@@ -122,6 +122,7 @@ struct TwoVectors {
 template <Format kFormat>
 __global__ void __launch_bounds__(kBlock)
     QuantiseKernel(Outputs<1> out, Matrix x, Attempt attempt) {
+  FollowPrevious();
   if (attempt.needless()) return;
   Quantiser<kFormat> quantiser(out.forms[0].scale);
   WriteTiles(
@@ -131,6 +132,7 @@ __global__ void __launch_bounds__(kBlock)
 }
 
 __global__ void __launch_bounds__(kBlock) TransposeKernel(Outputs<1> out, Bytes x) {
+  FollowPrevious();
   WriteTiles(
       out, [&](bool inside, int row, int col) { return inside ? *At(x, row, col) : uint2{}; },
       [&](uint2 bytes, Rounded* results) { results[0] = {{}, bytes}; });
@@ -138,6 +140,7 @@ __global__ void __launch_bounds__(kBlock) TransposeKernel(Outputs<1> out, Bytes 
 
 __global__ void __launch_bounds__(kBlock, 3)
     GatedRmsNormKernel(Outputs<1> out, Matrix x, Matrix gate, NormScale scale, Attempt attempt) {
+  FollowPrevious();
   static_assert(kGatedNormDim == kSide);
   if (attempt.needless()) return;
   Activations quantiser(out.forms[0].scale);
@@ -157,6 +160,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 
 __global__ void __launch_bounds__(kBlock, 3)
     AttentionGateKernel(Outputs<1> out, Matrix x, Matrix projected, int head_dim, Attempt attempt) {
+  FollowPrevious();
   if (attempt.needless()) return;
   Activations quantiser(out.forms[0].scale);
   WriteTiles(
@@ -174,6 +178,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 // The outputs of both passes are y, the gate's half and up's half.
 __global__ void __launch_bounds__(kBlock, 3)
     SwiGluKernel(Outputs<3> out, Matrix gate_up, Attempt attempt) {
+  FollowPrevious();
   if (attempt.needless()) return;
   Activations of_y(out.forms[0].scale), of_gate_up(out.forms[1].scale);
   WriteTiles(
@@ -192,6 +197,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 
 __global__ void __launch_bounds__(kBlock, 3)
     SwiGluBackwardKernel(Outputs<3> out, Matrix dy, Forms gate_up, Attempt attempt) {
+  FollowPrevious();
   if (attempt.needless()) return;
   struct Inputs {
     uint4 dy;
@@ -218,22 +224,22 @@ __global__ void __launch_bounds__(kBlock, 3)
 }
 
 template <int kCount, typename Kernel, typename... Arguments>
-void Launch(Kernel kernel, cudaStream_t stream, const Outputs<kCount>& out,
-            Arguments... arguments) {
+void LaunchOnTiles(Kernel kernel, cudaStream_t stream, const Outputs<kCount>& out,
+                   Arguments... arguments) {
   const bool turns = std::ranges::any_of(out.forms, [](auto& f) { return f.transposed.data; });
   const int bytes = turns ? kCount * sizeof(TurnedTile) : 0;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                        kCount * sizeof(TurnedTile));
   const Matrix& m = out.forms[0].plain;
   const int64_t tiles = DivideUp(m.rows, kSide) * DivideUp(m.cols, kSide);
-  kernel<<<ResidentBlocks(kernel, kBlock, tiles, bytes), kBlock, bytes, stream>>>(out,
-                                                                                  arguments...);
+  Launch(kernel, {ResidentBlocks(kernel, kBlock, tiles, bytes), kBlock, stream, bytes}, out,
+         arguments...);
 }
 
 template <typename Kernel, typename... Arguments>
 void LaunchTwice(Kernel kernel, const Queue& queue, Arguments... arguments) {
   for (const bool second : {false, true}) {
-    Launch(kernel, queue.stream, arguments..., Attempt{queue.search, second});
+    LaunchOnTiles(kernel, queue.stream, arguments..., Attempt{queue.search, second});
   }
 }
 
@@ -262,14 +268,14 @@ void Quantise(Forms x, Format format, Queue queue) {
 }
 
 void QuantiseIfMissed(Forms x, Format format, Queue queue) {
-  Launch(QuantiseKernelFor(format), queue.stream, Outputs<1>{{WithoutPlain(x)}}, x.plain,
-         Attempt{queue.search, true});
+  LaunchOnTiles(QuantiseKernelFor(format), queue.stream, Outputs<1>{{WithoutPlain(x)}}, x.plain,
+                Attempt{queue.search, true});
 }
 
 void Transpose(Forms x, cudaStream_t stream) {
   Outputs<1> out = {{WithoutPlain(x)}};
   out.forms[0].values = {};
-  Launch(TransposeKernel, stream, out, x.values);
+  LaunchOnTiles(TransposeKernel, stream, out, x.values);
 }
 
 void GatedRmsNorm(Matrix x, Matrix gate, NormScale scale, Forms y, Queue queue) {

@@ -100,7 +100,8 @@ class CudaOps final : public Ops {
         frequencies_(layout.frequencies.In(scratch)),
         search_(layout.search.In(scratch)),
         uploader_(layout.tables.In(scratch), stream),
-        linear_(workspace_, layout.bias.In(scratch), stream),
+        linear_(workspace_, layout.bias.In(scratch),
+                choice == CudaKernels::kSm90 ? layout.counter.In(scratch) : Tensor{}, stream),
         attention_(UsesHopperAttention(shape, choice)
                        ? MakeHopperAttention(shape, workspace_.as<float>(), stream)
                        : MakeFlashAttention(shape, deterministic, stream)) {
@@ -198,6 +199,18 @@ class CudaOps final : public Ops {
     Quantise(d_gate_up);
   }
 
+  void LinearSwiGlu(const Factor& x, const Factor& weight, Tensor bias, const Factor& gate_up,
+                    const Factor& y) override {
+    if (bias.empty() && linear_.TrySwiGlu(x, weight, gate_up, y)) return;
+    Ops::LinearSwiGlu(x, weight, bias, gate_up, y);
+  }
+
+  void LinearSwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
+                            const Factor& gate_up, const Factor& d_gate_up) override {
+    if (linear_.TrySwiGluBackward(d_out, weight, y, gate_up, d_gate_up)) return;
+    Ops::LinearSwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
+  }
+
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
     Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
     Launch(kernels::QkRotary, Rotary(),
@@ -249,7 +262,8 @@ class CudaOps final : public Ops {
   }
 
   void GatedDelta(const DeltaInputs& in, Tensor y, Tensor saved) override {
-    kernels::GatedDeltaForward(DeltaContext(), AsDeltaInputs(in), Columns<void>(y), DataOrNull(saved));
+    kernels::GatedDeltaForward(DeltaContext(), AsDeltaInputs(in), Columns<void>(y),
+                               DataOrNull(saved));
   }
 
   void GatedDeltaBackward(Tensor dy, const DeltaInputs& in, Tensor saved,
@@ -291,6 +305,15 @@ class CudaOps final : public Ops {
     first = std::min(first, pack_.targets);
     Launch(kernels::CrossEntropy, AsMatrix(logits), pack_.target_ids + first, pack_.targets - first,
            scale, AsFloats(losses));
+  }
+
+  void HeadLoss(Tensor x, Tensor weight, int64_t first, float scale, Tensor logits, Tensor losses,
+                Write write, Tensor d_weight) override {
+    Require(logits.cols == shape_.vocab, "a logit for each id");
+    const auto targets =
+        std::span(pack_.target_ids, pack_.targets).subspan(std::min(first, pack_.targets));
+    if (linear_.TryHeadLoss(x, weight, targets, scale, logits, losses, write, d_weight)) return;
+    Ops::HeadLoss(x, weight, first, scale, logits, losses, write, d_weight);
   }
 
   void AddSum(Tensor x, Tensor total) override {

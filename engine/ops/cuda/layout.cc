@@ -85,6 +85,7 @@ ScratchLayout::ScratchLayout(const OpsShape& shape) {
                 DevicePackSize(shape) + std::max(FlashTableSize(shape), HopperTableSize(shape)));
   frequencies = take(DType::kF32, std::ssize(shape.rotary_frequencies));
   bias = take(DType::kBF16, LinearOps::WidestOutput(shape));
+  counter = take(DType::kI32, 1);
   search = take(DType::kByte, sizeof(kernels::fp8::Search));
 }
 

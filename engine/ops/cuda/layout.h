@@ -29,6 +29,7 @@ struct ScratchLayout {
   Part frequencies;  // Rotary's.
   Part bias;         // The running product's, rounded to bf16.
   Part search;       // For the running FP8 kernel's scales.
+  Part counter;      // Of the running product's tiles.
   int64_t bytes = 0;
 };
 

@@ -11,6 +11,9 @@ namespace temper::cuda_ops {
 namespace {
 
 constexpr int64_t kAlignment = 256;
+// The head's rows are rounded up to this, and go at most so many at a time.
+constexpr int64_t kHeadRowMultiple = 256;
+constexpr int64_t kMostHeadRows = 8192;
 
 Product InFp8(Tensor left, const Factor& of_left, Tensor right, const Factor& of_right) {
   return {.left = left,
@@ -18,6 +21,14 @@ Product InFp8(Tensor left, const Factor& of_left, Tensor right, const Factor& of
           .right_transposed = true,
           .left_scale = AsScale(of_left.scale),
           .right_scale = AsScale(of_right.scale)};
+}
+
+int64_t HeadBytes(int64_t rows, int64_t vocab) {
+  return kernels::HeadScratchSize(rows, vocab) * SizeOf(DType::kF32);
+}
+
+void RequireSize(const Tensor& t, int64_t rows, int64_t cols, Caller caller = Caller::current()) {
+  Require(t.rows == rows && t.cols == cols, "matrices whose sizes agree", caller);
 }
 
 }  // namespace
@@ -32,21 +43,30 @@ int64_t LinearOps::WorkspaceBytes(const OpsShape& shape) {
   // One side of every product is the hidden size.
   const int64_t weight = WidestOutput(shape) * shape.hidden;
   const int64_t activations = (WidestOutput(shape) + shape.hidden) * shape.max_tokens;
-  return Products::kWorkspaceBytes +
-         (shape.fp8 ? std::max(weight, activations) + 2 * kAlignment : 0);
+  const int64_t transposes = shape.fp8 ? std::max(weight, activations) + 2 * kAlignment : 0;
+  const int64_t head_rows = std::min(RoundUp(shape.max_tokens, kHeadRowMultiple), kMostHeadRows);
+  return Products::kWorkspaceBytes + std::max(transposes, HeadBytes(head_rows, shape.vocab));
 }
 
-LinearOps::LinearOps(Tensor workspace, Tensor bias, cudaStream_t stream)
-    : transposes_(
-          workspace.Cols(Products::kWorkspaceBytes, workspace.cols - Products::kWorkspaceBytes)),
+LinearOps::LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream)
+    : spare_(workspace.Cols(Products::kWorkspaceBytes, workspace.cols - Products::kWorkspaceBytes)),
       bias_(bias),
-      stream_(stream),
-      products_(workspace.data, stream) {}
+      queue_{counter.as<uint32_t>(), stream},
+      products_(workspace.data, stream) {
+  if (!counter.empty()) Check(cudaMemsetAsync(counter.data, 0, counter.bytes(), stream));
+}
 
 void LinearOps::Forward(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
                         Tensor y) {
+  if (bias.empty() && OwnKernelTakes(x, weight, y) && RowsAreAligned(residual)) {
+    RequireSize(weight.plain, y.cols, x.cols());
+    if (!residual.empty()) RequireSize(residual, y.rows, y.cols);
+    kernels::Linear(AsMatrix(x.plain), AsMatrix(weight.plain), AsMatrix(residual), AsMatrix(y),
+                    queue_);
+    return CheckLaunch();
+  }
   Require(bias.size() <= bias_.size(), "a bias no wider than a layer's widest projection");
-  kernels::RoundToBf16(AsFloats(bias), bias.size(), bias_.as<uint16_t>(), stream_);
+  kernels::RoundToBf16(AsFloats(bias), bias.size(), bias_.as<uint16_t>(), queue_.stream);
   CheckLaunch();
   Product product = x.has_fp8() && weight.has_fp8()
                         ? InFp8(x.fp8, x, weight.fp8, weight)
@@ -58,7 +78,12 @@ void LinearOps::Forward(const Factor& x, const Factor& weight, Tensor bias, Tens
 }
 
 void LinearOps::BackwardInput(const Factor& dy, const Factor& weight, Write write, Tensor dx) {
-  Tensor room = transposes_;
+  if (write == Write::kOverwrite && OwnKernelTakes(dy, weight, dx)) {
+    RequireSize(weight.plain, dy.cols(), dx.cols);
+    kernels::LinearBackwardInput(AsMatrix(dy.plain), AsMatrix(weight.plain), AsMatrix(dx), queue_);
+    return CheckLaunch();
+  }
+  Tensor room = spare_;
   Product product = dy.has_fp8() && weight.has_fp8()
                         ? InFp8(dy.fp8, dy, Transposed(weight, room), weight)
                         : Product{.left = dy.plain, .right = weight.plain};
@@ -68,7 +93,7 @@ void LinearOps::BackwardInput(const Factor& dy, const Factor& weight, Write writ
 }
 
 void LinearOps::BackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight) {
-  Tensor room = transposes_;
+  Tensor room = spare_;
   Product product = dy.has_fp8() && x.has_fp8()
                         ? InFp8(Transposed(dy, room), dy, Transposed(x, room), x)
                         : Product{.left = dy.plain, .left_transposed = true, .right = x.plain};
@@ -77,13 +102,68 @@ void LinearOps::BackwardWeight(const Factor& dy, const Factor& x, Write write, T
   products_.Run(product);
 }
 
+bool LinearOps::TrySwiGlu(const Factor& x, const Factor& weight, const Factor& gate_up,
+                          const Factor& y) {
+  if (!OwnKernelTakes(x, weight, gate_up) || y.has_fp8()) return false;
+  RequireSize(weight.plain, 2 * y.cols(), x.cols());
+  RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
+  kernels::LinearSwiGlu(AsMatrix(x.plain), AsMatrix(weight.plain), AsMatrix(gate_up.plain),
+                        AsMatrix(y.plain), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TrySwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
+                                  const Factor& gate_up, const Factor& d_gate_up) {
+  if (!OwnKernelTakes(d_out, weight, y) || gate_up.has_fp8() || d_gate_up.has_fp8()) return false;
+  RequireSize(weight.plain, d_out.cols(), y.cols());
+  RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
+  RequireSize(d_gate_up.plain, y.rows(), 2 * y.cols());
+  kernels::LinearSwiGluBackward(AsMatrix(d_out.plain), AsMatrix(weight.plain), AsMatrix(y.plain),
+                                AsMatrix(gate_up.plain), AsMatrix(d_gate_up.plain), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TryHeadLoss(Tensor x, Tensor weight, std::span<const int32_t> targets, float scale,
+                            Tensor logits, Tensor losses, Write write, Tensor d_weight) {
+  if (!OwnKernelTakes(x, weight, logits) || HeadBytes(x.rows, weight.rows) > spare_.bytes()) {
+    return false;
+  }
+  RequireSize(weight, logits.cols, x.cols);
+  RequireSize(losses, 1, x.rows);
+  const kernels::HeadProblem problem = {AsMatrix(x),    AsMatrix(weight),
+                                        targets.data(), std::ssize(targets),
+                                        scale,          spare_.as<float>()};
+  kernels::HeadLoss(problem, AsMatrix(logits), AsFloats(losses), queue_);
+  if (!d_weight.empty()) {
+    kernels::ApplyHeadFactors(problem, queue_.stream);
+    CheckLaunch();
+    BackwardWeight(logits, x, write, d_weight);
+  }
+  BackwardInput(logits, weight, Write::kOverwrite, x);
+  kernels::ApplyHeadFactors(problem, queue_.stream);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::OwnKernelTakes(const Factor& left, const Factor& weight, const Factor& out) const {
+  const auto whole_vectors = [](const Factor& f) {
+    return f.plain.dtype == DType::kBF16 && RowsAreAligned(f.plain) &&
+           f.cols() % kernels::kVector == 0;
+  };
+  return queue_.counter != nullptr && !(left.has_fp8() && weight.has_fp8()) && !out.has_fp8() &&
+         left.rows() == out.rows() && whole_vectors(left) && whole_vectors(weight) &&
+         whole_vectors(out) && kernels::ProductFillsTheGpu(out.rows(), out.cols(), left.cols());
+}
+
 Tensor LinearOps::Transposed(const Factor& x, Tensor& room) const {
   if (!x.transposed.empty()) return x.transposed;
   const int64_t bytes = RoundUp(x.fp8.bytes(), kAlignment);
   Require(bytes <= room.cols, "OpsShape::fp8, and factors no larger than a layer's");
   const Tensor made = Tensor::Matrix(room.data, x.fp8.dtype, x.fp8.cols, x.fp8.rows);
   room = room.Cols(bytes, room.cols - bytes);
-  kernels::fp8::Transpose(AsForms({{}, x.fp8, made, x.scale}, x.fp8.dtype), stream_);
+  kernels::fp8::Transpose(AsForms({{}, x.fp8, made, x.scale}, x.fp8.dtype), queue_.stream);
   CheckLaunch();
   return made;
 }

@@ -4,9 +4,11 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <span>
 
 #include "engine/ops/cuda/products.h"
 #include "engine/ops/ops.h"
+#include "kernels/products/head.h"
 
 namespace temper::cuda_ops {
 
@@ -16,20 +18,30 @@ class LinearOps {
   static int64_t WorkspaceBytes(const OpsShape& shape);
   static int64_t WidestOutput(const OpsShape& shape);
 
-  // Neither holds anything between calls. `bias` is bf16, of WidestOutput elements.
-  LinearOps(Tensor workspace, Tensor bias, cudaStream_t stream);
+  // The first two hold nothing between calls. `bias` is bf16, of WidestOutput elements. `counter`
+  // is one int32 for Hopper's kernels; without it, every product goes to cuBLASLt.
+  LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream);
 
   void Forward(const Factor& x, const Factor& weight, Tensor bias, Tensor residual, Tensor y);
   void BackwardInput(const Factor& dy, const Factor& weight, Write write, Tensor dx);
   void BackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight);
 
+  // Each of these runs several operations as one, or does nothing and returns false.
+  bool TrySwiGlu(const Factor& x, const Factor& weight, const Factor& gate_up, const Factor& y);
+  bool TrySwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
+                         const Factor& gate_up, const Factor& d_gate_up);
+  bool TryHeadLoss(Tensor x, Tensor weight, std::span<const int32_t> targets, float scale,
+                   Tensor logits, Tensor losses, Write write, Tensor d_weight);
+
  private:
+  // Whether Hopper's kernels take the product of `left` and `weight` that gives `out`.
+  bool OwnKernelTakes(const Factor& left, const Factor& weight, const Factor& out) const;
   // x's FP8 transpose. If x has none, it is made at the start of `room`, which shrinks.
   Tensor Transposed(const Factor& x, Tensor& room) const;
 
-  Tensor transposes_;
+  Tensor spare_;  // The workspace that cuBLASLt leaves alone.
   Tensor bias_;
-  cudaStream_t stream_;
+  kernels::ProductQueue queue_;
   Products products_;
 };
 

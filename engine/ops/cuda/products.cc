@@ -6,6 +6,7 @@
 
 #include <array>
 #include <map>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -135,6 +136,33 @@ std::string Sizes(const Tensor& t) {
   return std::to_string(t.rows) + " x " + std::to_string(t.cols);
 }
 
+template <typename T>
+T Get(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute) {
+  T value = {};
+  size_t written = 0;
+  CheckBlas(
+      cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof(T), &written));
+  return value;
+}
+
+// cuBLASLt's first choice, with one exception. It likes tiles of 192 x 192 for filling the GPU
+// evenly, but at an H100's power limit they are slower than tiles of 128 x 256 in pairs of blocks.
+cublasLtMatmulAlgo_t Choose(std::span<const cublasLtMatmulHeuristicResult_t> candidates) {
+  const auto tile = [](const auto& c) {
+    return Get<uint32_t>(c.algo, CUBLASLT_ALGO_CONFIG_TILE_ID);
+  };
+  if (tile(candidates[0]) != CUBLASLT_MATMUL_TILE_192x192) return candidates[0].algo;
+  for (const auto& candidate : candidates) {
+    const auto cluster = Get<uint16_t>(candidate.algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID);
+    if ((tile(candidate) == CUBLASLT_MATMUL_TILE_128x256 ||
+         tile(candidate) == CUBLASLT_MATMUL_TILE_256x128) &&
+        (cluster == CUBLASLT_CLUSTER_SHAPE_1x2x1 || cluster == CUBLASLT_CLUSTER_SHAPE_2x1x1)) {
+      return candidate.algo;
+    }
+  }
+  return candidates[0].algo;
+}
+
 struct Plan {
   Operation operation;
   Layout a, b, c, d;
@@ -144,17 +172,17 @@ struct Plan {
 Plan MakePlan(cublasLtHandle_t handle, const Product& p) {
   Plan plan = {OperationOf(p), LayoutOf(p.right), LayoutOf(p.left), LayoutOf(AddendOf(p)),
                LayoutOf(p.out)};
-  cublasLtMatmulHeuristicResult_t best = {};
+  std::array<cublasLtMatmulHeuristicResult_t, 8> candidates = {};
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
       handle, plan.operation.get(), plan.a.get(), plan.b.get(), plan.c.get(), plan.d.get(),
-      PreferenceOf(p).get(), 1, &best, &found);
+      PreferenceOf(p).get(), candidates.size(), candidates.data(), &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) CheckBlas(status);
   if (found == 0) {
     throw std::runtime_error("cuBLASLt has no product of " + Sizes(p.left) + " and " +
                              Sizes(p.right));
   }
-  plan.algorithm = best.algo;
+  plan.algorithm = Choose(std::span(candidates.data(), found));
   return plan;
 }
 

@@ -1,0 +1,147 @@
+// The ways to finish a product's tiles.
+#include "kernels/gates.cuh"
+#include "kernels/products/product.cuh"
+
+namespace temper::kernels {
+namespace products {
+namespace {
+
+TEMPER_INLINE void FetchToL2(const Matrix& m, int row, int col) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(Address(m, row, col)));
+}
+
+struct WithoutInputs {
+  struct Inputs {};
+  TEMPER_INLINE void Prefetch(int /*row*/, int /*col*/) const {}
+  TEMPER_INLINE Inputs Fetch(int /*row*/, int /*col*/) const { return {}; }
+};
+
+struct Plain : WithoutInputs {
+  Matrix out;
+
+  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      if (Holds(out, row, col)) Write(out, row, col, pair[side]);
+    }
+  }
+};
+
+struct Addition {
+  Matrix addend;
+  Matrix out;
+
+  struct Inputs {
+    uint4 sides[2];
+  };
+
+  TEMPER_INLINE void Prefetch(int row, int col) const {
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      if (Holds(out, row, col)) FetchToL2(addend, row, col);
+    }
+  }
+
+  TEMPER_INLINE Inputs Fetch(int row, int col) const {
+    return {{LoadIf(Holds(out, row, col), addend, row, col),
+             LoadIf(Holds(out, row, col + kSideCols), addend, row, col + kSideCols)}};
+  }
+
+  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      Floats sum = Unpack(pair[side]);
+      for (int i = 0; i < kVector; ++i) sum[i] += Unpack(in.sides[side])[i];
+      // A norm reads this next.
+      if (Holds(out, row, col)) Store(out, row, col, sum);
+    }
+  }
+};
+
+// The sides are the same columns of the gate and of up.
+struct Activation : WithoutInputs {
+  Matrix gate_up;
+  Matrix y;
+
+  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
+    if (!Holds(y, row, col)) return;
+    Write(gate_up, row, col, pair[0]);
+    Write(gate_up, row, y.cols + col, pair[1]);
+    Write(y, row, col, Pack(SwiGluOf(Unpack(pair[0]), Unpack(pair[1]))));
+  }
+};
+
+struct ActivationBackward {
+  Matrix gate_up;
+  Matrix d_gate_up;
+  Matrix y;
+
+  struct Inputs {
+    uint4 gate[2], up[2];
+  };
+
+  TEMPER_INLINE void Prefetch(int row, int col) const {
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      if (!Holds(y, row, col)) return;
+      FetchToL2(gate_up, row, col);
+      FetchToL2(gate_up, row, y.cols + col);
+    }
+  }
+
+  TEMPER_INLINE Inputs Fetch(int row, int col) const {
+    Inputs inputs = {};
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      if (!Holds(y, row, col)) continue;
+      inputs.gate[side] = __ldcs(Address(gate_up, row, col));
+      inputs.up[side] = __ldcs(Address(gate_up, row, y.cols + col));
+    }
+    return inputs;
+  }
+
+  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
+    for (int side = 0; side < 2; ++side, col += kSideCols) {
+      if (!Holds(y, row, col)) continue;
+      const SwiGluGradients out(Unpack(pair[side]), Unpack(in.gate[side]), Unpack(in.up[side]));
+      Write(y, row, col, Pack(out.y));
+      Write(d_gate_up, row, col, Pack(out.d_gate));
+      Write(d_gate_up, row, y.cols + col, Pack(out.d_up));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace products
+
+using products::kSideCols;
+using products::kTileCols;
+using products::Multiply;
+using products::Right;
+
+bool ProductFillsTheGpu(int64_t rows, int64_t cols, int64_t depth) {
+  constexpr int64_t kFewestTiles = 60;
+  constexpr int64_t kLeastDepth = 256;
+  return std::min(rows, cols) >= kTileCols && depth >= kLeastDepth &&
+         DivideUp(rows, kTileCols) * DivideUp(cols, kTileCols) >= kFewestTiles;
+}
+
+void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, ProductQueue queue) {
+  const auto run = [&](const auto& finisher) {
+    Multiply<Right::kTransposed>(x, weight, y.cols, kTileCols, kSideCols, finisher, queue);
+  };
+  residual.data == nullptr ? run(products::Plain{{}, y}) : run(products::Addition{residual, y});
+}
+
+void LinearBackwardInput(Matrix dy, Matrix weight, Matrix dx, ProductQueue queue) {
+  Multiply<Right::kPlain>(dy, weight, dx.cols, kTileCols, kSideCols, products::Plain{{}, dx},
+                          queue);
+}
+
+void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, ProductQueue queue) {
+  Multiply<Right::kTransposed>(x, weight, y.cols, kSideCols, y.cols,
+                               products::Activation{{}, gate_up, y}, queue);
+}
+
+void LinearSwiGluBackward(Matrix d_out, Matrix weight, Matrix y, Matrix gate_up, Matrix d_gate_up,
+                          ProductQueue queue) {
+  Multiply<Right::kPlain>(d_out, weight, y.cols, kTileCols, kSideCols,
+                          products::ActivationBackward{gate_up, d_gate_up, y}, queue);
+}
+
+}  // namespace temper::kernels

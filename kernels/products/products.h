@@ -1,0 +1,33 @@
+// Matrix products for sm_90 alone, each with the pass over its result that would follow it. Every
+// result has the bits that the product, rounded to bf16, and then that pass would give.
+#ifndef TEMPER_KERNELS_PRODUCTS_PRODUCTS_H_
+#define TEMPER_KERNELS_PRODUCTS_PRODUCTS_H_
+
+#include <cstdint>
+
+#include "kernels/matrix.h"
+
+namespace temper::kernels {
+
+struct ProductQueue {
+  uint32_t* counter = nullptr;  // On the device. Zero before and after each product.
+  cudaStream_t stream = nullptr;
+  int band = 8;
+};
+
+// The kernels serve any sizes, but have one large tile, which suits only these.
+bool ProductFillsTheGpu(int64_t rows, int64_t cols, int64_t depth);
+
+// y = x weight^T + residual, which is optional and may be y.
+void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, ProductQueue queue);
+// dx = dy weight
+void LinearBackwardInput(Matrix dy, Matrix weight, Matrix dx, ProductQueue queue);
+// gate_up = x weight^T, then SwiGlu(gate_up, y).
+void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, ProductQueue queue);
+// y = d_out weight, then SwiGluBackward(y, gate_up, d_gate_up).
+void LinearSwiGluBackward(Matrix d_out, Matrix weight, Matrix y, Matrix gate_up, Matrix d_gate_up,
+                          ProductQueue queue);
+
+}  // namespace temper::kernels
+
+#endif  // TEMPER_KERNELS_PRODUCTS_PRODUCTS_H_
