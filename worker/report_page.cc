@@ -88,7 +88,7 @@ std::string Header(const v1::Task& task, const v1::TaskReport& outcome, int step
   if (const int exported = outcome.finished().exported_step(); exported > 0 && exported != step) {
     absl::StrAppend(&state, "; exported step ", FormatCount(exported));
   }
-  absl::StrAppend(&state, " · job ", task.job_id(), ", attempt ", task.train().attempt(), " · ",
+  absl::StrAppend(&state, " · ", task.job_id(), ", attempt ", task.train().attempt(), " · ",
                   absl::FormatTime("%Y-%m-%d %H:%M UTC", absl::Now(), absl::UTCTimeZone()));
   int ranks = 0;
   for (const v1::Attempt::Host& host : task.train().hosts()) ranks += host.devices_size();

@@ -82,7 +82,8 @@ TEST_F(Report, WeighsStepsByTheirTimeAndSkipsHalfALine) {
       << R"({"step": 2, "tokens": 5000, "seconds": 3, "mfu": 0.2})" << "\n"
       << R"({"step": 3, "tok)";
   EXPECT_THAT(Write(), AllOf(HasSubstr("after step 2"), HasSubstr("second</dt><dd>1,500<"),
-                             HasSubstr("MFU</dt><dd>30.0%<"), HasSubstr("<title>0: 2.5<"), Not(HasSubstr("<title>0: 0<"))));
+                             HasSubstr("MFU</dt><dd>30.0%<"), HasSubstr("<title>0: 2.5<"),
+                             Not(HasSubstr("<title>0: 0<"))));
 }
 
 TEST_F(Report, IsLeftToTheAttemptThatHasTheFolder) {

@@ -1,0 +1,1 @@
+from tests.support.cluster import make_cluster  # noqa: F401
