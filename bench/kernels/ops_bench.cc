@@ -8,17 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "bench/kernels/timer.h"
+#include "bench/kernels/workloads.h"
 #include "engine/ops/cuda/cuda_ops.h"
 #include "kernels/seeded_normal.h"
 
 namespace temper::bench {
 namespace {
-
-constexpr int64_t kTokens = 8192;
-constexpr int64_t kHeadRows = 4096;
-constexpr DType kBf16 = DType::kBF16;
-constexpr DType kF32 = DType::kF32;
 
 struct Workload {
   const char* name;
@@ -71,11 +66,6 @@ Pack MakePack(const std::vector<int>& lengths, int64_t vocab) {
   pack.target_ids = pack.ids;
   return pack;
 }
-
-Tensor Rows(Operands& o, int64_t cols, double passes = 1) {
-  return o.Take(kBf16, kTokens, cols, passes);
-}
-Tensor Small(Operands& o, int64_t size) { return o.Take(kF32, 1, size); }
 
 // A projected row of attention, of which the operation touches `used` columns.
 Tensor Projected(Operands& o, const OpsShape& s, int64_t used) {
@@ -190,6 +180,28 @@ void TimeProduct(Timer& timer, Ops& ops, const std::string& name, int64_t rows, 
   });
 }
 
+// Each against its products alone.
+void TimeFused(Timer& timer, Ops& ops, const OpsShape& s) {
+  const int64_t h = s.hidden;
+  const int64_t n = s.intermediate;
+  timer.Randomise(ops);
+  Operands o = timer.operands();
+  const Tensor x = Rows(o, h), gate_up = Rows(o, 2 * n), d_gate_up = Rows(o, 2 * n), y = Rows(o, n);
+  const Tensor table = o.Take(kBf16, s.vocab, h);
+  ops.FillNormal(table.Reshaped(1, table.size()), 2, 0, 0.02F);
+  timer.Computing("LinearSwiGlu", 4.0 * kTokens * h * n,
+                  [&](Operands&) { ops.LinearSwiGlu(x, table.Rows(0, 2 * n), {}, gate_up, y); });
+  timer.Computing("LinearSwiGluBackward", 2.0 * kTokens * h * n, [&](Operands&) {
+    ops.LinearSwiGluBackward(x, table.Rows(0, n).Reshaped(h, n), y, gate_up, d_gate_up);
+  });
+  const Tensor logits = o.Take(kBf16, kHeadRows, s.vocab), losses = Small(o, kHeadRows);
+  const Tensor d_table = o.Take(kF32, s.vocab, h), rows = x.Rows(0, kHeadRows);
+  timer.Computing("HeadLoss", 6.0 * kHeadRows * h * s.vocab, [&](Operands&) {
+    ops.FillNormal(rows.Reshaped(1, rows.size()), 3, 0, 1);
+    ops.HeadLoss(rows, table, 0, 1, logits, losses, Write::kAdd, d_table);
+  });
+}
+
 void TimeAttention(Timer& timer, Ops& ops, const OpsShape& s, const std::string& name,
                    const std::vector<int>& lengths) {
   ops.SetPack(MakePack(lengths, s.vocab));
@@ -215,7 +227,8 @@ void TimeAttention(Timer& timer, Ops& ops, const OpsShape& s, const std::string&
 void TimeWorkloads(const std::string& filter) {
   Timer timer(filter);
   bool calibrated = false;
-  for (const auto& [name, s] : Workloads()) {
+  for (auto& [name, s] : Workloads()) {
+    s.fp8 = BestCudaKernels() == CudaKernels::kSm90;
     const Tensor scratch = timer.Allocate(CudaOpsMemory(s, false).scratch);
     std::unique_ptr<Ops> ops = MakeCudaOps(s, false, scratch, nullptr);
     if (!std::exchange(calibrated, true)) timer.Calibrate(*ops);
@@ -230,6 +243,8 @@ void TimeWorkloads(const std::string& filter) {
     TimeProduct(timer, *ops, "gate_up", kTokens, s.hidden, 2 * s.intermediate);
     TimeProduct(timer, *ops, "down", kTokens, s.intermediate, s.hidden);
     TimeProduct(timer, *ops, "head", kHeadRows, s.hidden, s.vocab);
+    TimeFused(timer, *ops, s);
+    if (s.fp8) TimeFp8(timer, *ops, s);
     for (const std::string prefix : {"", "sm_80 "}) {
       if (!prefix.empty()) ops = MakeCudaOps(s, false, scratch, nullptr, CudaKernels::kSm80);
       TimeAttention(timer, *ops, s, prefix + "typical", TypicalLengths());

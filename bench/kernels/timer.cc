@@ -10,7 +10,8 @@ namespace {
 
 using cuda_ops::Check;
 
-constexpr int64_t kMemoryBytes = int64_t{12} << 30;
+constexpr int64_t kMemoryBytes = int64_t{16} << 30;
+constexpr int64_t kApartBytes = int64_t{2} << 30;
 constexpr double kSampleSeconds = 0.004;
 
 double Seconds(int runs, const Run& run, Operands& operands) {
@@ -30,12 +31,22 @@ double Seconds(int runs, const Run& run, Operands& operands) {
 }  // namespace
 
 Tensor Operands::Take(DType dtype, int64_t rows, int64_t cols, double passes) {
-  const int64_t bytes = RoundUp(rows * cols * SizeOf(dtype), 256);
-  if (next_ + bytes > memory_.bytes()) next_ = 0;
-  const Tensor tensor = Tensor::Matrix(memory_.data + next_, dtype, rows, cols);
-  next_ += bytes;
-  moved_bytes_ += passes * tensor.bytes();
-  return tensor;
+  return Cut(memory_.Cols(kApartBytes, memory_.cols - kApartBytes), next_,
+             Tensor::Matrix(nullptr, dtype, rows, cols), passes);
+}
+
+Tensor Operands::TakeApart(DType dtype, int64_t rows, int64_t cols) {
+  return Cut(memory_.Cols(0, kApartBytes), next_apart_, Tensor::Matrix(nullptr, dtype, rows, cols),
+             1);
+}
+
+Tensor Operands::Cut(Tensor from, int64_t& next, Tensor like, double passes) {
+  const int64_t bytes = RoundUp(like.bytes(), 256);
+  if (next + bytes > from.bytes()) next = 0;
+  like.data = from.data + next;
+  next += bytes;
+  moved_bytes_ += passes * like.bytes();
+  return like;
 }
 
 Timer::Timer(std::string filter) : filter_(std::move(filter)), memory_(Allocate(kMemoryBytes)) {}
@@ -48,7 +59,11 @@ Tensor Timer::Allocate(int64_t bytes) {
 }
 
 void Timer::Randomise(Ops& ops) const {
-  ops.FillNormal(Tensor::Vector(memory_.data, DType::kBF16, kMemoryBytes / 2), 1, 0, 1);
+  constexpr int64_t kDrawn = kMemoryBytes / 32;  // Copying is quicker than drawing.
+  ops.FillNormal(Tensor::Vector(memory_.data, DType::kBF16, kDrawn / 2), 1, 0, 1);
+  for (int64_t at = kDrawn; at < kMemoryBytes; at += kDrawn) {
+    Check(cudaMemcpyAsync(memory_.data + at, memory_.data, kDrawn, cudaMemcpyDeviceToDevice));
+  }
 }
 
 Timer::Measurement Timer::Measure(const Run& run) {

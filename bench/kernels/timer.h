@@ -19,11 +19,16 @@ class Operands {
 
   // `passes` is how often the operation must read or write it.
   Tensor Take(DType dtype, int64_t rows, int64_t cols, double passes = 1);
+  // From memory that Take never gives, for results that must not be read as inputs later.
+  Tensor TakeApart(DType dtype, int64_t rows, int64_t cols);
   double moved_bytes() const { return moved_bytes_; }
 
  private:
+  Tensor Cut(Tensor from, int64_t& next, Tensor like, double passes);
+
   Tensor memory_;
   int64_t next_ = 0;
+  int64_t next_apart_ = 0;
   double moved_bytes_ = 0;
 };
 
@@ -39,6 +44,8 @@ class Timer {
   Tensor Allocate(int64_t bytes);
   // Fills the operands' memory with normal bf16 numbers, which read as normal fp32 ones too.
   void Randomise(Ops& ops) const;
+
+  Operands operands() const { return Operands(memory_); }
 
   // Against the bandwidth of a large copy.
   void Moving(const std::string& name, const Run& run);

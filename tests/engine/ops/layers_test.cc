@@ -7,6 +7,7 @@ namespace temper::test {
 namespace {
 
 constexpr Twin kAbsent = {};
+constexpr int kRows = 141;  // For operations that do not see examples.
 
 class LayerTest : public GpuTest, public testing::WithParamInterface<Model> {
  protected:
@@ -15,7 +16,7 @@ class LayerTest : public GpuTest, public testing::WithParamInterface<Model> {
 };
 
 TEST_P(LayerTest, LinearWithAndWithoutBiasAndResidual) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const int64_t out = s.kv_width();
   const Twin x = t.Input(s.hidden);
   const Twin weight = t.Dense(DType::kBF16, out, s.hidden, 0.02F);
@@ -29,7 +30,7 @@ TEST_P(LayerTest, LinearWithAndWithoutBiasAndResidual) {
 }
 
 TEST_P(LayerTest, LinearBackwardAtAnyWidth) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const Twin x = t.Input(s.hidden);
   const Twin weight = t.Dense(DType::kBF16, s.vocab, s.hidden, 0.02F);
   const Twin dy = t.Input(s.vocab);
@@ -46,8 +47,47 @@ TEST_P(LayerTest, LinearBackwardAtAnyWidth) {
   t.ExpectClose("d_bias", d_bias, kFp32);
 }
 
+TEST_P(LayerTest, LowRankProductsOnColumnsOfAnyAlignment) {
+  Twins t(s, {kRows});
+  const Twin x = t.Input(s.hidden);
+  for (const int rank : {3, 16}) {
+    const Twin down =
+        t.Dense(DType::kBF16, 1, rank * (s.hidden + 1), 0.02F).Cols(rank, rank * s.hidden);
+    const Twin a = {down.device.Reshaped(rank, s.hidden), down.host.Reshaped(rank, s.hidden)};
+    const Twin b = t.Dense(DType::kBF16, s.hidden, rank, 0.3F);
+    const Twin low = t.Input(3 * rank).Cols(rank, rank);
+    const Twin y = t.Input(s.hidden);
+    t.Call(&Ops::Linear, x, a, kAbsent, kAbsent, t.Output(3 * rank).Cols(rank, rank));
+    t.Call(&Ops::Linear, low, b, kAbsent, y, y);
+    t.Call(&Ops::LinearBackwardInput, x, b, t.Output(3 * rank).Cols(rank, rank));
+    t.Call(&Ops::AddLinearBackwardInput, low, a, t.Input(s.hidden, 0.05F));
+    t.Call(&Ops::LinearBackwardWeight, x, low, Write::kAdd,
+           t.Dense(DType::kF32, s.hidden, rank, 30), kAbsent);
+    t.Call(&Ops::LinearBackwardWeight, low, x, Write::kOverwrite,
+           t.Dense(DType::kF32, rank, s.hidden, NAN), kAbsent);
+    t.Call(&Ops::Scale, low, 0.3F);
+  }
+  t.ExpectAllClose(kOutput);
+}
+
+TEST_P(LayerTest, SwiGluWithItsProducts) {
+  Twins t(s, {kRows});
+  const int64_t n = s.intermediate;
+  const int64_t in = 328;
+  const Twin x = t.Input(in);
+  const Twin weight = t.Dense(DType::kBF16, 2 * n, in, 0.1F);
+  for (const Twin& bias : {kAbsent, t.Parameter(2 * n)}) {
+    t.Call(&Ops::LinearSwiGlu, x, weight, bias, t.Output(2 * n), t.Output(n));
+  }
+  const Twin gate_up = t.Input(2 * n, 2);
+  const Twin down = t.Dense(DType::kBF16, in, n, 0.1F);
+  t.Call(&Ops::LinearSwiGluBackward, x, down, t.Output(n), gate_up, t.Output(2 * n));
+  t.Call(&Ops::LinearSwiGluBackward, x, down, t.Output(n), gate_up, gate_up);
+  t.ExpectAllClose(kOutput);
+}
+
 TEST_P(LayerTest, EmbeddingAddsUpRepeatedIds) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   t.Call(&Ops::Embed, t.Dense(DType::kBF16, s.vocab, s.hidden, 1), t.Output(s.hidden));
   t.ExpectAllClose(kExact);
   t.Call(&Ops::EmbedBackward, t.Input(s.hidden), t.Dense(DType::kF32, s.vocab, s.hidden, 1));
@@ -55,7 +95,7 @@ TEST_P(LayerTest, EmbeddingAddsUpRepeatedIds) {
 }
 
 TEST_P(LayerTest, RmsNormWithAndWithoutResidual) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const Twin weight = t.Parameter(s.hidden);
   t.Call(&Ops::RmsNorm, t.Input(s.hidden, 0.01F), kAbsent, weight, t.Output(s.hidden));
   t.Call(&Ops::RmsNorm, t.Input(s.hidden, 3), t.Input(s.hidden), weight, t.Output(s.hidden));
@@ -63,7 +103,7 @@ TEST_P(LayerTest, RmsNormWithAndWithoutResidual) {
 }
 
 TEST_P(LayerTest, RmsNormBackwardAlsoInPlace) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const Twin x = t.Input(s.hidden, 2);
   const Twin weight = t.Parameter(s.hidden, 0.3F, 0.5F);
   const Twin dy = t.Input(s.hidden);
@@ -81,7 +121,7 @@ TEST_P(LayerTest, RmsNormBackwardAlsoInPlace) {
 }
 
 TEST_P(LayerTest, SwiGluAlsoWithSaturatedGates) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const int64_t n = s.intermediate;
   for (const float deviation : {2.0F, 100.0F}) {
     const Twin gate_up = t.Input(2 * n, deviation);
@@ -107,7 +147,7 @@ TEST_P(LayerTest, RotaryRestartsInEachExample) {
 }
 
 TEST_P(LayerTest, TargetsAreGatheredAndScattered) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const int64_t rows = RoundUp(std::ssize(t.pack().target_rows), 256);
   t.Call(&Ops::GatherTargets, t.Input(s.hidden), t.Output(s.hidden, rows));
   t.Call(&Ops::GatherTargetsBackward, t.Input(s.hidden, 1, rows), t.Output(s.hidden));
@@ -127,7 +167,7 @@ TEST_P(LayerTest, CrossEntropyInChunks) {
 class HybridLayerTest : public LayerTest {};
 
 TEST_P(HybridLayerTest, AttentionGate) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const Twin x = t.Input(s.query_width());
   const Twin projected = t.Input(projected_width, 2);
   const Twin dy = t.Input(s.query_width());
@@ -152,7 +192,7 @@ TEST_P(HybridLayerTest, ConvolutionSeesOnlyItsExample) {
 }
 
 TEST_P(HybridLayerTest, GatedRmsNorm) {
-  Twins t(s, RaggedLengths());
+  Twins t(s, {kRows});
   const int64_t n = s.value_width();
   const Twin x = t.Input(n, 0.3F);
   const Twin gate = t.Input(2 * n, 2).Cols(n, n);

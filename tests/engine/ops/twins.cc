@@ -1,5 +1,7 @@
 #include "tests/engine/ops/twins.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -31,7 +33,19 @@ T ReadAs(const std::byte* from) {
   return value;
 }
 
+// A sign, an exponent and 3 or 2 bits of fraction. E4M3 has no infinity, and one NaN.
+double DecodeFp8(DType dtype, uint8_t bits) {
+  const int fraction_bits = dtype == DType::kE4M3 ? 3 : 2;
+  const int bias = dtype == DType::kE4M3 ? 7 : 15;
+  const int magnitude = bits & 0x7F;
+  if (magnitude >= (dtype == DType::kE4M3 ? 0x7F : 0x7C)) return NAN;
+  const int exponent = std::max(magnitude >> fraction_bits, 1);
+  const int significand = magnitude - ((exponent - 1) << fraction_bits);
+  return std::ldexp(bits < 0x80 ? significand : -significand, exponent - bias - fraction_bits);
+}
+
 double Decode(DType dtype, const std::byte* from) {
+  if (SizeOf(dtype) == 1) return DecodeFp8(dtype, ReadAs<uint8_t>(from));
   if (dtype == DType::kBF16) return std::bit_cast<float>(uint32_t{ReadAs<uint16_t>(from)} << 16);
   if (dtype == DType::kI16) return ReadAs<int16_t>(from);
   return dtype == DType::kF32 ? ReadAs<float>(from) : ReadAs<double>(from);
@@ -48,6 +62,8 @@ void Encode(DType dtype, double value, std::byte* to) {
 }  // namespace
 
 void GpuTest::SetUp() {
+  // References are many small operations, whose threads would wait for each other on a busy host.
+  at::set_num_threads(1);
   int devices = 0;
   if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "no GPU";
 }
@@ -177,8 +193,10 @@ Twin Twins::Make(DType dtype, int64_t rows, int64_t cols, int64_t stride, float 
                  float mean) {
   const int64_t size = (rows + 1) * stride;
   double* host = host_memory_.emplace_back(size, NAN).data();
+  const bool fp8 = SizeOf(dtype) == 1;
+  if (fp8) std::memset(host, 0xFF, size);
   surroundings_.push_back({DeviceOnly(dtype, size).Reshaped(rows + 1, stride),
-                           Tensor::Matrix(host, DType::kF64, rows + 1, stride)});
+                           Tensor::Matrix(host, fp8 ? dtype : DType::kF64, rows + 1, stride)});
   const Twin twin = surroundings_.back().Rows(0, rows).Cols(0, cols);
   if (std::isnan(deviation)) return twin;
   Fill(twin, [&](int64_t row, int64_t col) {
@@ -228,7 +246,7 @@ void Twins::ExpectClose(const std::string& name, const Twin& twin, double limit,
   std::vector<double> norms(rows);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t col = 0; col < cols; ++col) {
-      const double expected = twin.host.Rows(row, 1).as<double>()[col];
+      const double expected = Decode(twin.host.dtype, twin.host.Rows(row, 1).Cols(col, 1).data);
       const double got = actual[row * cols + col];
       if (std::isnan(expected) != std::isnan(got)) {
         FAIL() << name << "[" << row << ", " << col << "] is " << got << ", not " << expected;

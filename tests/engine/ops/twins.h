@@ -48,7 +48,7 @@ Pack MakePack(const std::vector<int>& lengths, int64_t vocab);
 // One operand in both forms. An empty one is an absent argument.
 struct Twin {
   Tensor device;
-  Tensor host;  // fp64
+  Tensor host;  // fp64, unless the device's is FP8
 
   Twin Rows(int64_t first, int64_t n) const { return {device.Rows(first, n), host.Rows(first, n)}; }
   Twin Cols(int64_t first, int64_t n) const { return {device.Cols(first, n), host.Cols(first, n)}; }

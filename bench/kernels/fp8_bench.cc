@@ -1,0 +1,88 @@
+#include <string>
+#include <utility>
+
+#include "bench/kernels/workloads.h"
+
+namespace temper::bench {
+namespace {
+
+constexpr DType kE4M3 = DType::kE4M3;
+constexpr DType kE5M2 = DType::kE5M2;
+
+Tensor Bytes(Operands& o, DType type, int64_t cols) { return o.TakeApart(type, kTokens, cols); }
+Tensor Turned(Operands& o, DType type, int64_t cols) { return o.TakeApart(type, cols, kTokens); }
+
+// As in training, each scale lasts, and so is nearly always a right guess.
+Tensor Scale(Timer& timer) { return Tensor::Vector(timer.Allocate(sizeof(float)).data, kF32, 1); }
+
+void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
+  const int64_t h = s.hidden;
+  const int64_t n = s.intermediate;
+  const int64_t q = s.query_width();
+  const int64_t v = s.value_width();
+  const Tensor scale = Scale(timer);
+  const Tensor second = Scale(timer);
+  const Tensor third = Scale(timer);
+  timer.Randomise(ops);
+  const auto time = [&](const std::string& name, const Run& run) {
+    timer.Moving("FP8 " + name, run);
+  };
+  const auto result = [&](Operands& o, int64_t cols) {
+    return Factor({}, Bytes(o, kE4M3, cols), {}, scale);
+  };
+  time("Quantise", [&](Operands& o) {
+    ops.Quantise({Rows(o, n), Bytes(o, kE5M2, n), Turned(o, kE5M2, n), scale});
+  });
+  time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, Small(o, h), result(o, h)); });
+  time("RmsNormBackward", [&](Operands& o) {
+    ops.RmsNormBackward(Rows(o, h), Rows(o, h), Small(o, h), Rows(o, h),
+                        {o.TakeApart(kBf16, kTokens, h), Bytes(o, kE5M2, h), {}, scale},
+                        Small(o, h));
+  });
+  time("SwiGlu", [&](Operands& o) {
+    ops.SwiGlu({Rows(o, 2 * n), Bytes(o, kE4M3, 2 * n), {}, second}, result(o, n));
+  });
+  const Factor kept = {{}, timer.Allocate(kTokens * 2 * n).Reshaped(kTokens, 2 * n), {}, second};
+  time("SwiGluBackward", [&, gate_up = kept, made = false](Operands& o) mutable {
+    gate_up.fp8.dtype = kE4M3;
+    gate_up.plain = Rows(o, 2 * n, 0.5);  // Counts for the FP8 form's bytes.
+    if (!std::exchange(made, true)) ops.Quantise(gate_up);
+    ops.SwiGluBackward({Rows(o, n), {}, Turned(o, kE4M3, n), scale}, gate_up,
+                       {{}, Bytes(o, kE5M2, 2 * n), Turned(o, kE5M2, 2 * n), third});
+  });
+  if (!s.attention_gate) return;
+  time("AttentionGate",
+       [&](Operands& o) { ops.AttentionGate(Rows(o, q), Rows(o, 2 * q, 0.5), result(o, q)); });
+  time("GatedRmsNorm", [&](Operands& o) {
+    ops.GatedRmsNorm(Rows(o, v), Rows(o, v), Small(o, s.value_dim), result(o, v));
+  });
+}
+
+// With the transposes that the products make for themselves in training.
+void TimeProducts(Timer& timer, Ops& ops, const OpsShape& s) {
+  const int64_t in = s.hidden;
+  const int64_t out = 2 * s.intermediate;
+  timer.Randomise(ops);
+  Operands o = timer.operands();
+  const Factor x = {Rows(o, in), Bytes(o, kE4M3, in), {}, Scale(timer)};
+  const Factor dy = {Rows(o, out), Bytes(o, kE5M2, out), Turned(o, kE5M2, out), Scale(timer)};
+  const Factor weight = {o.Take(kBf16, out, in), o.Take(kE4M3, out, in), {}, Scale(timer)};
+  for (const Factor& factor : {x, dy, weight}) ops.Quantise(factor);
+  const Tensor d_weight = o.Take(kF32, out, in);
+  const double flops = 2.0 * kTokens * in * out;
+  timer.Computing("FP8 Linear gate_up", flops,
+                  [&](Operands&) { ops.Linear(x, weight, {}, {}, dy.plain); });
+  timer.Computing("FP8 LinearBackwardInput gate_up", flops,
+                  [&](Operands&) { ops.LinearBackwardInput(dy, weight, x.plain); });
+  timer.Computing("FP8 LinearBackwardWeight gate_up", flops,
+                  [&](Operands&) { ops.LinearBackwardWeight(dy, x, Write::kAdd, d_weight, {}); });
+}
+
+}  // namespace
+
+void TimeFp8(Timer& timer, Ops& ops, const OpsShape& shape) {
+  TimeProducers(timer, ops, shape);
+  TimeProducts(timer, ops, shape);
+}
+
+}  // namespace temper::bench

@@ -1,0 +1,281 @@
+// Quantising is checked against the definition of the two types, each fused kernel against its bf16
+// twin followed by Quantise, and products against fp64.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include "engine/core/error.h"
+#include "engine/ops/portable/portable_ops.h"
+#include "kernels/seeded_normal.h"
+#include "tests/engine/ops/twins.h"
+
+namespace temper::test {
+namespace {
+
+constexpr DType kE4M3 = DType::kE4M3;
+constexpr DType kE5M2 = DType::kE5M2;
+// Rounding to E4M3 errs by about 2.7%, and to E5M2 by 5.3%. A product has two such errors.
+constexpr double kForwardProduct = 0.05;
+constexpr double kBackwardProduct = 0.07;
+
+// A Factor in both forms of the operations.
+struct TwinFactor {
+  Twin plain, fp8, transposed, scale;
+
+  Factor On(Side side) const { return {plain.*side, fp8.*side, transposed.*side, scale.*side}; }
+  Factor device() const { return On(&Twin::device); }
+};
+
+OpsShape Fp8Shape() {
+  OpsShape shape = Qwen35().shape;
+  shape.hidden = 592;
+  shape.fp8 = true;
+  return shape;
+}
+
+class Fp8Test : public GpuTest {
+ protected:
+  void SetUp() override {
+    GpuTest::SetUp();
+    cudaDeviceProp gpu = {};
+    if (IsSkipped()) return;
+    ASSERT_EQ(cudaGetDeviceProperties(&gpu, 0), cudaSuccess);
+    if (gpu.major < 9) GTEST_SKIP() << "no GPU with FP8";
+    t = std::make_unique<Twins>(s, std::vector{kTokens});
+  }
+
+  TwinFactor With(const Twin& plain, DType type, int64_t rows, int64_t cols) {
+    return {plain, t->Dense(type, rows, cols + 16, NAN).Cols(0, cols),
+            t->Dense(type, cols, rows, NAN), t->Dense(DType::kF32, 1, 1, NAN)};
+  }
+  TwinFactor With(const Twin& plain, DType type) {
+    return With(plain, type, plain.device.rows, plain.device.cols);
+  }
+  TwinFactor Quantised(const Twin& plain, DType type) {
+    const TwinFactor x = With(plain, type);
+    t->Run([&](Ops& ops, Side side) { ops.Quantise(x.On(side)); });
+    return x;
+  }
+
+  void ExpectEqual(const Twin& a, const Twin& b) {
+    EXPECT_TRUE(t->Read(a.device) == t->Read(b.device));
+  }
+  void ExpectQuantisedFrom(const Twin& plain, const TwinFactor& x) {
+    const TwinFactor expected = With(plain, x.fp8.device.dtype);
+    t->cuda().Quantise(expected.device());
+    ExpectEqual(x.scale, expected.scale);
+    ExpectEqual(x.fp8, expected.fp8);
+    ExpectEqual(x.transposed, expected.transposed);
+    if (!x.plain.device.empty()) ExpectEqual(x.plain, plain);
+  }
+
+  // With a wrong guess, with a right one, and beside a plain form.
+  void ExpectFusedMatches(int64_t cols, DType type, const std::function<void(const Factor&)>& run,
+                          bool needs_plain = false) {
+    const Twin plain = t->Output(cols);
+    run(plain.device);
+    const TwinFactor first = With(needs_plain ? t->Output(cols) : Twin{}, type, kTokens, cols);
+    TwinFactor second = With(t->Output(cols), type);
+    second.scale = first.scale;
+    for (const TwinFactor& y : {first, second}) {
+      run(y.device());
+      ExpectQuantisedFrom(plain, y);
+    }
+  }
+
+  // Against the same products in fp64: of the plain forms, and more closely of the FP8 ones.
+  void ExpectProductsMatch(const Twin& plain_x, const Twin& plain_dy) {
+    const int64_t in = plain_x.device.cols;
+    const int64_t out = plain_dy.device.cols;
+    TwinFactor x = Quantised(plain_x, kE4M3);
+    TwinFactor dy = Quantised(plain_dy, kE5M2);
+    TwinFactor weight = Quantised(t->Dense(DType::kBF16, out, in, 0.02F), kE4M3);
+    for (const bool exact : {true, false}) {
+      const Twin y = t->Output(out);
+      const Twin dx = t->Output(in);
+      const Twin d_weight = t->Dense(DType::kF32, out, in, NAN);
+      t->Run([&](Ops& ops, Side side) {
+        const auto of = [&](const TwinFactor& f) {
+          return exact && side == &Twin::host ? Factor(f.plain.host) : f.On(side);
+        };
+        ops.Linear(of(x), of(weight), {}, {}, y.*side);
+        ops.LinearBackwardInput(of(dy), of(weight), dx.*side);
+        ops.LinearBackwardWeight(of(dy), of(x), Write::kOverwrite, d_weight.*side, {});
+        ops.LinearBackwardWeight(of(dy), of(x), Write::kAdd, d_weight.*side, {});
+      });
+      t->ExpectClose("y", y, exact ? kForwardProduct : kOutput);
+      t->ExpectClose("dx", dx, exact ? kBackwardProduct : kOutput);
+      t->ExpectClose("d_weight", d_weight, exact ? kBackwardProduct : kOutput);
+      x.transposed = dy.transposed = weight.transposed = {};
+    }
+  }
+
+  static constexpr int kTokens = 336;
+  const OpsShape s = Fp8Shape();
+  std::unique_ptr<Twins> t;
+};
+
+TEST(PortableFp8Test, RoundsToTheNearestValueUnderTheLeastScaleThatFits) {
+  const auto ops = MakePortableOps({});
+  const auto quantise = [&](std::vector<float> x, DType type) {
+    std::vector<uint8_t> bytes(x.size());
+    float scale = 0;
+    ops->Quantise({Tensor::Vector(x.data(), DType::kF32, std::ssize(x)),
+                   Tensor::Vector(bytes.data(), type, std::ssize(x)),
+                   {},
+                   Tensor::Vector(&scale, DType::kF32, 1)});
+    return std::pair(scale, bytes);
+  };
+  using testing::ElementsAre;
+  using testing::Pair;
+  EXPECT_THAT(quantise({448, -1, 1.07F}, kE4M3), Pair(1, ElementsAre(0x7E, 0xB8, 0x39)));
+  EXPECT_THAT(quantise({449, 4}, kE4M3), Pair(4, ElementsAre(0x6E, 0x38)));
+  EXPECT_THAT(quantise({-224, 1}, kE5M2), Pair(1.0F / 256, ElementsAre(0xFB, 0x5C)));
+  EXPECT_THAT(quantise({0}, kE5M2), Pair(0x1p-56F, ElementsAre(0)));
+  EXPECT_TRUE(std::isnan(quantise({1, INFINITY}, kE4M3).first));
+}
+
+TEST(CudaOpsMemoryTest, RefusesFp8ForSizesThatItsProductsCannotTake) {
+  OpsShape shape = Fp8Shape();
+  shape.max_tokens = 1000;
+  EXPECT_THAT(
+      [&] { CudaOpsMemory(shape, false); },
+      testing::ThrowsMessage<JobError>(testing::HasSubstr("FP8 products with token count 1000")));
+}
+
+TEST_F(Fp8Test, QuantiseMatchesThePortableFormWhateverTheGuess) {
+  for (const DType type : {kE4M3, kE5M2}) {
+    const TwinFactor x = With(t->Output(272), type);
+    for (const double largest : {448.0, 450.0, 0.0, 224.0, 225.0, 1e-9, 1e-9, 1e30, 1e-30}) {
+      t->Fill(x.plain, [&](int64_t row, int64_t col) {
+        return largest *
+               (row == 301 && col == 270 ? -1 : 0.9 * std::pow(std::sin(row + 7 * col), 5));
+      });
+      t->Run([&](Ops& ops, Side side) { ops.Quantise(x.On(side)); });
+      t->ExpectAllClose(kExact);
+    }
+  }
+}
+
+TEST_F(Fp8Test, OneValueThatIsNotFiniteSpoilsTheProduct) {
+  for (const double bad : {INFINITY, NAN}) {
+    const Twin x = t->Input(64);
+    t->Fill(x.Rows(7, 1).Cols(9, 1), [&](int64_t, int64_t) { return bad; });
+    const Twin y = t->Output(64);
+    t->Fill(y, [](int64_t, int64_t) { return 0; });
+    t->cuda().Linear(Quantised(x, kE4M3).device(), Quantised(t->Input(64, 1, 64), kE4M3).device(),
+                     {}, {}, y.device);
+    EXPECT_TRUE(std::isnan(t->Read(y.device).back()));
+  }
+}
+
+TEST_F(Fp8Test, WeightsInPiecesOfAnyAlignment) {
+  const Twin weights = t->Dense(DType::kBF16, 1, 70'003, 0.02F);
+  const Twin fp8 = t->Dense(kE4M3, 1, 70'003, NAN);
+  const Twin largest = t->Parameter(1, 0);
+  const std::vector<int> cuts = {0, 40'003, 40'003, 70'003};
+  for (int i = 0; i < 3; ++i) {
+    t->Call(&Ops::RaiseLargest, weights.Cols(cuts[i], cuts[i + 1] - cuts[i]), largest);
+  }
+  for (int i = 0; i < 3; ++i) {
+    const int size = cuts[i + 1] - cuts[i];
+    t->Call(&Ops::QuantiseWeights, weights.Cols(cuts[i], size), largest, fp8.Cols(cuts[i], size),
+            t->Dense(DType::kF32, 1, 1, NAN));
+  }
+  t->ExpectAllClose(kExact);
+}
+
+TEST_F(Fp8Test, NormsAndGatesQuantiseTheirOwnResults) {
+  Ops& ops = t->cuda();
+  const int64_t wide = s.query_width();
+  const Tensor x = t->Input(wide).device;
+  const Tensor other = t->Input(2 * wide).device;
+  const Tensor second = other.Cols(0, wide);
+  const Tensor weight = t->Parameter(wide).device;
+  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.RmsNorm(x, {}, weight, y); });
+  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) {
+    const Twin sum = t->Output(wide);
+    t->Fill(sum, [](int64_t row, int64_t col) { return std::sin(row * col); });
+    ops.RmsNorm(sum.device, second, weight, y);
+  });
+  ExpectFusedMatches(
+      wide, kE5M2,
+      [&](const Factor& dx) {
+        ops.RmsNormBackward(second, x, weight, x, dx, t->Parameter(wide).device);
+      },
+      /*needs_plain=*/true);
+  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.AttentionGate(x, other, y); });
+  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) {
+    ops.GatedRmsNorm(x, second, weight.Cols(0, s.value_dim), y);
+  });
+  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.SwiGlu(other, y); });
+}
+
+TEST_F(Fp8Test, SwiGluKeepsItsInputInFp8ForItsBackwardPass) {
+  const int64_t n = s.intermediate;
+  const TwinFactor gate_up = With(t->Input(2 * n, 2), kE4M3);
+  t->cuda().SwiGlu(gate_up.device(), With({}, kE4M3, kTokens, n).device());
+  ExpectQuantisedFrom(gate_up.plain, gate_up);
+
+  TwinFactor y = With(t->Input(n), kE4M3);
+  const TwinFactor d_gate_up = With({}, kE5M2, kTokens, 2 * n);
+  t->cuda().SwiGluBackward(y.device(), gate_up.device(), d_gate_up.device());
+
+  // bf16 holds every FP8 value exactly.
+  const std::vector<double> kept = t->Read(gate_up.fp8.device);
+  const double scale = t->Read(gate_up.scale.device)[0];
+  t->Fill(gate_up.plain, [&](int64_t row, int64_t col) { return scale * kept[row * 2 * n + col]; });
+  const Twin plain_y = std::exchange(y.plain, {});
+  t->cuda().SwiGluBackward(plain_y.device, gate_up.plain.device, gate_up.plain.device);
+  ExpectQuantisedFrom(plain_y, y);
+  ExpectQuantisedFrom(gate_up.plain, d_gate_up);
+}
+
+TEST_F(Fp8Test, Products) {
+  ExpectProductsMatch(t->Input(s.hidden), t->Input(2 * s.intermediate, 1e-6F));
+}
+
+TEST_F(Fp8Test, ProductWithBiasAndResidual) {
+  const TwinFactor x = Quantised(t->Input(s.hidden), kE4M3);
+  const TwinFactor weight = Quantised(t->Dense(DType::kBF16, 144, s.hidden, 0.02F), kE4M3);
+  const Twin bias = t->Parameter(144);
+  const Twin residual = t->Input(144);
+  const Twin y = t->Output(144);
+  t->Run([&](Ops& ops, Side side) {
+    ops.Linear(x.On(side), weight.On(side), bias.*side, residual.*side, y.*side);
+  });
+  t->ExpectClose("y", y, kOutput);
+}
+
+TEST_F(Fp8Test, ProductsWithChannelsAThousandTimesLargerThanTheRest) {
+  const auto make = [&](int64_t cols) {
+    const Twin x = t->Output(cols);
+    t->Fill(x, [&](int64_t row, int64_t col) {
+      return kernels::SeededNormal(cols, row * cols + col) * (col % 32 == 31 ? 1000 : 1);
+    });
+    return x;
+  };
+  const Twin x = make(s.hidden);
+  const Twin dy = make(256);
+  ExpectProductsMatch(x, dy);
+  // The small channels alone, whose errors the large ones would hide.
+  const Twin d_weight = t->Dense(DType::kF32, 256, s.hidden, NAN);
+  t->Call(&Ops::LinearBackwardWeight, dy, x, Write::kOverwrite, d_weight, Twin{});
+  t->cuda().LinearBackwardWeight(Quantised(dy, kE5M2).device(), Quantised(x, kE4M3).device(),
+                                 Write::kOverwrite, d_weight.device, {});
+  t->ExpectClose("small channels", d_weight.Rows(0, 31).Cols(0, 31), kBackwardProduct);
+}
+
+TEST_F(Fp8Test, ProductsOfZeros) { ExpectProductsMatch(t->Input(s.hidden, 0), t->Input(256, 0)); }
+
+TEST_F(Fp8Test, ProductsOfANearlyEmptyPack) {
+  const Twin dy = t->Input(256);
+  t->Fill(dy.Rows(3, kTokens - 3), [](int64_t, int64_t) { return 0; });
+  ExpectProductsMatch(t->Input(s.hidden), dy);
+}
+
+}  // namespace
+}  // namespace temper::test

@@ -1,0 +1,97 @@
+// Products that are large enough for Hopper's own kernels, with ragged edges on every side.
+#include <cmath>
+#include <vector>
+
+#include "tests/engine/ops/twins.h"
+
+namespace temper::test {
+namespace {
+
+constexpr Twin kAbsent = {};
+constexpr int kRows = 521;
+constexpr int64_t kDepth = 328;
+constexpr int64_t kWidth = 6024;
+
+class ProductsTest : public GpuTest {
+ protected:
+  static OpsShape Shape() {
+    OpsShape shape = Llama().shape;
+    shape.vocab = kWidth;
+    return shape;
+  }
+};
+
+TEST_F(ProductsTest, ForwardAndBackward) {
+  Twins t(Shape(), {kRows});
+  const Twin x = t.Input(kDepth);
+  const Twin weight = t.Input(kDepth, 0.1F, kWidth);
+  const Twin sum = t.Input(kWidth);
+  t.Call(&Ops::Linear, x, weight, kAbsent, kAbsent, t.Output(kWidth));
+  t.Call(&Ops::Linear, x, weight, kAbsent, sum, t.Output(kWidth));
+  t.Call(&Ops::Linear, x, weight, kAbsent, sum, sum);
+  t.Call(&Ops::LinearBackwardInput, x, t.Input(kWidth, 0.1F, kDepth), t.Output(kWidth));
+  t.ExpectAllClose(kOutput);
+}
+
+TEST_F(ProductsTest, WithSwiGlu) {
+  Twins t(Shape(), {kRows});
+  const Twin x = t.Input(kDepth);
+  t.Call(&Ops::LinearSwiGlu, x, t.Input(kDepth, 0.1F, 2 * kWidth), kAbsent, t.Output(2 * kWidth),
+         t.Output(kWidth));
+  const Twin gate_up = t.Input(2 * kWidth, 2);
+  t.Call(&Ops::LinearSwiGluBackward, x, t.Input(kWidth, 0.1F, kDepth), t.Output(kWidth), gate_up,
+         gate_up);
+  t.ExpectAllClose(kOutput);
+}
+
+// So that it changes nothing to compute gate_up again.
+TEST_F(ProductsTest, SwiGluGivesTheSameBitsWithItsProductAsAfterIt) {
+  Twins t(Shape(), {kRows});
+  const Tensor x = t.Input(kDepth).device;
+  const Tensor weight = t.Input(kDepth, 0.1F, kWidth - 8).device;
+  const auto results = [&](bool together) {
+    const Tensor gate_up = t.Output(weight.rows).device;
+    const Tensor y = t.Output(weight.rows / 2).device;
+    together ? t.cuda().LinearSwiGlu(x, weight, {}, gate_up, y)
+             : t.cuda().Ops::LinearSwiGlu(x, weight, {}, gate_up, y);
+    return std::vector{t.Read(gate_up), t.Read(y)};
+  };
+  EXPECT_TRUE(results(true) == results(false));
+}
+
+TEST_F(ProductsTest, HeadLossFromCertainToHopeless) {
+  Twins t(Shape(), {kRows + 100});
+  constexpr int kFirst = 7;
+  const Twin weight = t.Dense(DType::kBF16, kWidth, kDepth, 0.06F);
+  const Twin x = t.Input(kDepth, 1, kRows);
+  // Column 0 moves only the last id's logit, in rows where it is the target, to give losses from
+  // nearly 0 to 200.
+  t.Fill(weight.Cols(0, 1), [](int64_t id, int64_t) { return id == kWidth - 1 ? 1 : 0; });
+  t.Fill(x.Cols(0, 1), [&](int64_t row, int64_t) {
+    return row < 300 && t.pack().target_ids[kFirst + row] == kWidth - 1 ? 15 - 0.7 * row : 0;
+  });
+  const Twin losses = t.Dense(DType::kF32, 1, kRows, NAN);
+  const Twin d_weight = t.Dense(DType::kF32, kWidth, kDepth, 1e-6F);
+  t.Call(&Ops::HeadLoss, x, weight, kFirst, 1e-4F, t.Output(kWidth, kRows), losses, Write::kAdd,
+         d_weight);
+  const auto by_row = [](const Tensor& v) { return v.Reshaped(kRows, 1); };
+  t.ExpectClose("losses", {by_row(losses.device), by_row(losses.host)}, kOutput / 2);
+  t.ExpectClose("dx", x, kOutput);
+  t.ExpectClose("d_weight", d_weight, kOutput);
+}
+
+TEST_F(ProductsTest, HeadLossOfValuesThatAreNotFiniteIsNotFinite) {
+  for (const double bad : {NAN, INFINITY}) {
+    Twins t(Shape(), {kRows});
+    const Twin x = t.Input(kDepth);
+    t.Fill(x.Rows(3, 1).Cols(5, 1), [&](int64_t, int64_t) { return bad; });
+    const Tensor losses = t.Parameter(kRows).device;
+    t.cuda().HeadLoss(x.device, t.Input(kDepth, 0.1F, kWidth).device, 0, 1, t.Output(kWidth).device,
+                      losses, Write::kAdd, {});
+    EXPECT_FALSE(std::isfinite(t.Read(losses)[3]));
+    EXPECT_TRUE(std::isfinite(t.Read(losses)[4]));
+  }
+}
+
+}  // namespace
+}  // namespace temper::test
