@@ -5,6 +5,7 @@ namespace temper::kernels::gated_delta {
 namespace {
 
 TEMPER_KERNEL(32, 1) void GateSumsKernel(Problem p, const int32_t* count) {
+  FollowPrevious();
   const int head = BlockIndex();
   GateSums total{};
   for (int entry = Lane(); entry < *count; entry += 32) {

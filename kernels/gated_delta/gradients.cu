@@ -314,6 +314,7 @@ TEMPER_DEVICE void FlushKeys(const Problem& p, Shared& shared, const Item& item)
 }
 
 TEMPER_KERNEL(kGradientThreads, 1) void GradientsKernel(Problem p, int ring_size) {
+  FollowPrevious();
   Shared& shared = *reinterpret_cast<Shared*>(SharedMemory());
   const int items = p.counts->chunks * p.key_heads;
   // Nothing writes the terms above the diagonal again.

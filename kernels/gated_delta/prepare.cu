@@ -1,8 +1,10 @@
 // The part of a chunk that does not depend on the state: its gates, norms, T and P (problem.h).
 //
-// A block takes a chunk and a key head, and forms K K^T and Q K^T. Then each warp takes a value
-// head, and inverts I + diag(beta) strict_lower(K K^T) in registers. The decay is applied last, so
-// until then all entries are of order 1 at most, and fp16 holds them 8 times as finely as bf16.
+// A block takes a chunk, a key head and a few of its value heads. Each warp forms a row of blocks
+// of K K^T and of Q K^T, and inverts that row's diagonal block of I + diag(beta) strict_lower(K
+// K^T). Then each takes a column of blocks, which needs no other, while the next item's q and k
+// arrive. The decay is applied last, so until then all entries are of order 1 at most, and fp16
+// holds them 8 times as finely as bf16.
 #include <algorithm>
 
 #include "kernels/gated_delta/tiles.cuh"
@@ -12,6 +14,8 @@ namespace {
 
 constexpr int kWarps = kChunkBlocks;
 constexpr int kThreads = kWarps * 32;
+constexpr int kResidentBlocks = 4;
+constexpr int kMostHeads = 3;  // In an item.
 constexpr float kNormEpsilon = 1e-6F;
 constexpr float kLog2E = 1.4426950408889634F;
 // A steeper decay forgets no more, and would cost the running sum its precision.
@@ -20,85 +24,139 @@ constexpr float kSteepestLog2Decay = -60;
 constexpr float kLargestOdds = 1e18F;
 
 struct Shared {
-  union {
-    struct {
-      Tile<kHeadDim> q, k;
-    } inputs;
-    Triangles<16> outputs[kWarps];
-  };
-  PackedBlock key_key[kTriangleBlocks];    // Strictly lower.
-  PackedBlock query_key[kTriangleBlocks];  // Lower.
-  float query_norms[kChunk];               // Inverse, like the next.
+  Tile<kHeadDim> q, k;
+  PackedBlock key_key[kTriangleBlocks - kChunkBlocks];  // Below the diagonal.
+  PackedBlock query_key[kTriangleBlocks];
+  PackedBlock diagonals[kMostHeads][kChunkBlocks];  // Of the inverse.
+  float query_norms[kChunk];                        // Inverse, like the next.
   float key_norms[kChunk];
-  float log2_decay_sums[kWarps][kChunk];
-  float betas[kWarps][kChunk];
+  float log2_decay_sums[kMostHeads][kChunk];
+  float betas[kMostHeads][kChunk];
 };
 
+struct Item {
+  Chunk chunk;
+  int key_head;
+  int first_head;
+  int heads;  // None past the last item.
+};
+
+TEMPER_DEVICE Item FindItem(const Problem& p, int chunks, unsigned index) {
+  const unsigned parts = (p.group + kMostHeads - 1) / kMostHeads;
+  const int chunk = index / parts / p.key_heads;
+  if (chunk >= chunks) return {};
+  const int key_head = index / parts - chunk * p.key_heads;
+  const int first = index % parts * kMostHeads;
+  const int heads = p.group - first < kMostHeads ? p.group - first : kMostHeads;
+  return {p.chunks[chunk], key_head, key_head * p.group + first, heads};
+}
+
+// Column 0 has the most work. It moves from warp to warp with the head, and with the blocks that
+// share a multiprocessor.
+TEMPER_DEVICE int OwnColumn(int member) {
+  return (Warp() + member + BlockIndex() * kResidentBlocks / BlockCount()) % kChunkBlocks;
+}
+
+// Which of an item's heads this warp works out the gates of.
+TEMPER_DEVICE int GatedMember() { return kChunkBlocks - 1 - OwnColumn(0); }
+
 // A lane takes two consecutive tokens.
-TEMPER_DEVICE void ComputeGates(const Problem& p, Shared& shared, Chunk chunk, int head) {
-  uint32_t a_and_b[2] = {};
+struct GateInputs {
+  uint16_t a[2];
+  uint16_t b[2];
+  float a_log;
+  float dt_bias;
+};
+
+TEMPER_DEVICE GateInputs Fetch(const Problem& p, Shared& shared, const Item& item) {
+  GateInputs gates{};
+  if (item.heads == 0) return gates;
+  const Chunk chunk = item.chunk;
+  FetchTile<kThreads>(shared.q, From(p.q, chunk.start, item.key_head * kHeadDim), chunk.length);
+  FetchTile<kThreads>(shared.k, From(p.k, chunk.start, item.key_head * kHeadDim), chunk.length);
+  CommitCopies();
+  if (GatedMember() >= item.heads) return gates;
+  const int head = item.first_head + GatedMember();
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     if (const int token = 2 * Lane() + n; token < chunk.length) {
-      const uint32_t b = *From(p.b, chunk.start + token, head).data;
-      a_and_b[n] = *From(p.a, chunk.start + token, head).data | b << 16;
+      gates.a[n] = *From(p.a, chunk.start + token, head).data;
+      gates.b[n] = *From(p.b, chunk.start + token, head).data;
     }
   }
-  const float rate = -expf(p.a_log[head]);
-  const float dt_bias = p.dt_bias[head];
+  gates.a_log = p.a_log[head];
+  gates.dt_bias = p.dt_bias[head];
+  return gates;
+}
+
+struct Gates {
+  float log2_decay_sums[2];
+  float betas[2];
+};
+
+TEMPER_DEVICE Gates ComputeGates(const Problem& p, Chunk chunk, int head, const GateInputs& in) {
+  const float rate = -expf(in.a_log);
+  Gates gates;
   GateRow rows[2];
   float steps[2];
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const int token = 2 * Lane() + n;
     float a, b;
-    UnpackPair<false>(a_and_b[n], a, b);
-    a += dt_bias;
+    UnpackPair<false>(in.a[n] | uint32_t{in.b[n]} << 16, a, b);
+    a += in.dt_bias;
     const float odds = expf(-b);
     rows[n].log_decay = rate * (a > 20 ? a : log1pf(expf(a)));
     rows[n].slope = rate / (1 + expf(-a));
     rows[n].odds = fminf(odds, kLargestOdds);
     const float step = rows[n].log_decay * kLog2E;
-    steps[n] = token >= chunk.length ? 0 : step < kSteepestLog2Decay ? kSteepestLog2Decay : step;
-    shared.betas[Warp()][token] = 1 / (1 + odds);
+    const bool padding = 2 * Lane() + n >= chunk.length;
+    steps[n] = padding ? 0 : step < kSteepestLog2Decay ? kSteepestLog2Decay : step;
+    gates.betas[n] = 1 / (1 + odds);
   }
   float sum = SumBeyond<-1>(steps[0] + steps[1]);
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
     const int token = 2 * Lane() + n;
     sum += steps[n];
-    shared.log2_decay_sums[Warp()][token] = rows[n].log2_decay_sum = sum;
+    gates.log2_decay_sums[n] = rows[n].log2_decay_sum = sum;
     if (token < chunk.length) p.gate_rows[HeadToken(p, head, chunk.start + token)] = rows[n];
   }
-  SyncWarp();
+  return gates;
 }
 
-TEMPER_DEVICE void ComputeNorms(Tile<kHeadDim>& tile, float* norms) {
-  const Block squares = Gram(tile, Warp(), tile, Warp());
+// Sixteen tokens' queries or keys, in registers.
+struct TokenBlock {
+  // Writes their norms, and returns their products with each other.
+  TEMPER_DEVICE Block Load(Tile<kHeadDim>& tile, int i, float* norms) {
+    Block squares{};
 #pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    if (Row(e) == Column(e)) norms[16 * Warp() + Row(e)] = InverseRoot(squares.x[e] + kNormEpsilon);
-  }
-}
-
-// Warp w takes row w of one triangle and row 3 - w of the other: five blocks.
-TEMPER_DEVICE void ComputeGrams(Shared& shared) {
-#pragma unroll
-  for (int n = 0; n <= kChunkBlocks; ++n) {
-    const bool keys = n <= Warp();
-    const int i = keys ? Warp() : kChunkBlocks - 1 - Warp();
-    const int j = keys ? n : n - Warp() - 1;
-    const float* norms = keys ? shared.key_norms : shared.query_norms;
-    Block gram = Gram(keys ? shared.inputs.k : shared.inputs.q, i, shared.inputs.k, j);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      const int row = 16 * i + Row(e);
-      const int column = 16 * j + Column(e);
-      const float cosine = gram.x[e] * norms[row] * shared.key_norms[column];
-      gram.x[e] = column + (keys ? 1 : 0) <= row ? cosine : 0;
+    for (int d = 0; d < kHeadBlocks; ++d) {
+      parts[d] = Left(tile, i, d);
+      AddProduct(squares, parts[d], parts[d]);
     }
-    (keys ? shared.key_key : shared.query_key)[TriangleIndex(i, j)].Put(ToFp16(gram));
+    if (Lane() >> 3 == (Lane() & 3)) {
+      const bool odd = (Lane() & 4) != 0;
+      norms[16 * i + SlotRow(0)] = InverseRoot((odd ? squares.x[1] : squares.x[0]) + kNormEpsilon);
+      norms[16 * i + SlotRow(1)] = InverseRoot((odd ? squares.x[7] : squares.x[6]) + kNormEpsilon);
+    }
+    return squares;
   }
+
+  TEMPER_DEVICE Block TimesKeys(Shared& shared, int j) const {
+    Block sum{};
+#pragma unroll
+    for (int d = 0; d < kHeadBlocks; ++d) AddProduct(sum, parts[d], Right(shared.k, j, d));
+    return sum;
+  }
+
+  Bf16Block parts[kHeadBlocks];
+};
+
+TEMPER_DEVICE Block Cosines(const Shared& shared, const Block& products, const float* norms, int i,
+                            int j) {
+  return Scale(products, [&](int e) {
+    return norms[16 * i + Row(e)] * shared.key_norms[16 * j + Column(e)];
+  });
 }
 
 // (I - lower)^-1 for a strictly lower block. Each round joins pairs of inverted squares on the
@@ -123,137 +181,147 @@ TEMPER_DEVICE Fp16Block InvertDiagonal(const Block& lower) {
   return ToFp16(inverse);
 }
 
-// Forward substitution by blocks. Each block of the inverse is left transposed.
-TEMPER_DEVICE void Invert(Shared& shared, Fp16Block (&inverse)[kTriangleBlocks]) {
-  const float* betas = shared.betas[Warp()];
-  const auto lower = [&](int i, int j) {
-    return Scale(Widen(shared.key_key[TriangleIndex(i, j)].GetFp16()),
-                 [&](int e) { return -betas[16 * i + Row(e)]; });
-  };
+// Warp w takes row w of K K^T and row 3 - w of Q K^T: five blocks. Has a barrier.
+TEMPER_DEVICE void ComputeRows(Shared& shared, int heads) {
+  const int i = Warp();
+  const int query_i = kChunkBlocks - 1 - i;
+  TokenBlock keys, queries;
+  Block diagonal = keys.Load(shared.k, i, shared.key_norms);
+  queries.Load(shared.q, query_i, shared.query_norms);
+  SyncBlock();
+
+#pragma unroll 1
+  for (int j = 0; j < i; ++j) {
+    const Block cosines = Cosines(shared, keys.TimesKeys(shared, j), shared.key_norms, i, j);
+    shared.key_key[TriangleIndex(i - 1, j)].Put(ToFp16(cosines));
+  }
+#pragma unroll 1
+  for (int j = 0; j <= query_i; ++j) {
+    Block cosines = Cosines(shared, queries.TimesKeys(shared, j), shared.query_norms, query_i, j);
+#pragma unroll
+    for (int e = 0; e < 8; ++e)
+      cosines.x[e] = j == query_i && Column(e) > Row(e) ? 0 : cosines.x[e];
+    shared.query_key[TriangleIndex(query_i, j)].Put(ToFp16(cosines));
+  }
+  diagonal = Cosines(shared, diagonal, shared.key_norms, i, i);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) diagonal.x[e] = Column(e) < Row(e) ? diagonal.x[e] : 0;
+#pragma unroll 1
+  for (int member = 0; member < heads; ++member) {
+    const float* betas = shared.betas[member] + 16 * i;
+    const Block lower = Scale(diagonal, [&](int e) { return -betas[Row(e)]; });
+    shared.diagonals[member][i].Put(InvertDiagonal(lower));
+  }
+}
+
+// Writes block (i, j) of a head's triangles, which start at this lane's place in `first`.
+TEMPER_DEVICE void WriteBlock(const Problem& p, uint32_t* first, int length, int i, int j,
+                              const Bf16Block& block) {
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const int piece = (2 * j + n / 2) * p.tokens + 16 * i + n % 2 * 8;
+    if (16 * i + SlotRow(n % 2) < length) first[4 * piece] = block.pairs[n];
+  }
+}
+
+// Column j of the inverse by forward substitution, and of T and P. Blocks are transposed.
+TEMPER_DEVICE void ComputeColumn(const Problem& p, Shared& shared, const Item& item, int member,
+                                 int j) {
+  const float* sums = shared.log2_decay_sums[member];
+  const float* betas = shared.betas[member];
+  auto* out =
+      reinterpret_cast<uint32_t*>(PieceOf(p, item.first_head + member, 0, item.chunk.start));
+  Fp16Block inverse[kChunkBlocks] = {};
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
-    const Fp16Block diagonal = InvertDiagonal(lower(i, i));
-    inverse[TriangleIndex(i, i)] = Transpose(diagonal);
-    Block sums[kChunkBlocks] = {};
+    if (i < j) continue;
+    const Fp16Block diagonal = shared.diagonals[member][i].GetFp16();
+    Block t{};
+    if (i == j) {
+      t = Widen(Transpose(diagonal));
+    } else {
+      Block sum{};
 #pragma unroll
-    for (int k = 0; k < i; ++k) {
-      const Fp16Block factor = ToFp16(lower(i, k));
-#pragma unroll
-      for (int j = 0; j <= k; ++j) AddProduct(sums[j], inverse[TriangleIndex(k, j)], factor);
-    }
-#pragma unroll
-    for (int j = 0; j < i; ++j) {
-      Block product{};
-      AddProduct(product, ToFp16(sums[j]), diagonal);
-      inverse[TriangleIndex(i, j)] = ToFp16(product);
-    }
-  }
-}
-
-// Lays out the triangles' rows for block b of the chunk's tokens.
-TEMPER_DEVICE void ComposeRows(Shared& shared, const Fp16Block (&inverse)[kTriangleBlocks], int b) {
-  const float* sums = shared.log2_decay_sums[Warp()];
-  const float* betas = shared.betas[Warp()];
-  Triangles<16>& out = shared.outputs[Warp()];
-#pragma unroll
-  for (int j = 0; j <= b; ++j) {
-    const Block t = Scale(Widen(Transpose(inverse[TriangleIndex(b, j)])), [&](int e) {
-      const int column = 16 * j + Column(e);
-      return Decay(sums[16 * b + Row(e)], sums[column]) * betas[column];
-    });
-    Store(out, 0, j, ToBf16(t));
-  }
-#pragma unroll
-  for (int i = b; i < kChunkBlocks; ++i) {
-    Block transposed{};
-#pragma unroll
-    for (int k = b; k <= i; ++k) {
-      AddProduct(transposed, inverse[TriangleIndex(k, b)],
-                 shared.query_key[TriangleIndex(i, k)].GetFp16());
-    }
-    transposed = Scale(transposed, [&](int e) {
-      const int row = 16 * b + Row(e);
-      return Decay(sums[16 * i + Column(e)], sums[row]) * (betas[row] * kQueryScale);
-    });
-    Store(out, 0, i + 1, ToBf16(transposed));
-  }
-}
-
-TEMPER_DEVICE void WriteFactors(const Problem& p, Shared& shared, Chunk chunk, int head) {
-  const float* sums = shared.log2_decay_sums[Warp()];
-  for (int token = Lane(); token < chunk.length; token += 32) {
-    const float read = Exp2(sums[token]);
-    p.factors[HeadToken(p, head, chunk.start + token)] = {
-        .query_read = read * shared.query_norms[token] * kQueryScale,
-        .key_read = read * shared.key_norms[token],
-        .key_write = Decay(sums[kChunk - 1], sums[token]) * shared.key_norms[token],
-        .decay = Exp2(sums[kChunk - 1])};
-  }
-}
-
-TEMPER_DEVICE void WriteRows(const Problem& p, Shared& shared, Chunk chunk, int head,
-                             const Fp16Block (&inverse)[kTriangleBlocks]) {
-  const int row = Lane() & 15;
-  const int half = Lane() >> 4;
-  TrianglePiece* to = PieceOf(p, head, half, chunk.start + row);
-#pragma unroll
-  for (int b = 0; b < kChunkBlocks; ++b) {
-    if (16 * b >= chunk.length) break;
-    ComposeRows(shared, inverse, b);
-    SyncWarp();
-    if (16 * b + row < chunk.length) {
-#pragma unroll
-      for (int piece = 0; piece < kTrianglePieces; piece += 2) {
-        *reinterpret_cast<uint4*>(to + piece * p.tokens + 16 * b) =
-            *reinterpret_cast<uint4*>(&shared.outputs[Warp()].pieces[piece + half][row]);
+      for (int k = 0; k < i; ++k) {
+        AddProduct(sum, inverse[k], shared.key_key[TriangleIndex(i - 1, k)].GetFp16());
       }
+      AddProduct(t, ToFp16(Scale(sum, [&](int e) { return -betas[16 * i + Column(e)]; })),
+                 diagonal);
     }
-    SyncWarp();
+    inverse[i] = ToFp16(t);
+    Block by_query{};
+#pragma unroll
+    for (int k = 0; k <= i; ++k) {
+      AddProduct(by_query, inverse[k], shared.query_key[TriangleIndex(i, k)].GetFp16());
+    }
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const int writer = 16 * j + Row(e);
+      const float weight = Decay(sums[16 * i + Column(e)], sums[writer]) * betas[writer];
+      t.x[e] *= weight;
+      by_query.x[e] *= weight * kQueryScale;
+    }
+    WriteBlock(p, out + Lane(), item.chunk.length, i, j, Transpose(ToBf16(t)));
+    WriteBlock(p, out + Lane(), item.chunk.length, j, i + 1, ToBf16(by_query));
   }
 }
 
-TEMPER_KERNEL(kThreads, 4) void PrepareKernel(Problem p) {
+TEMPER_DEVICE void WriteFactors(const Problem& p, const Shared& shared, const Item& item) {
+  const int head = item.first_head + GatedMember();
+  const float* sums = shared.log2_decay_sums[GatedMember()];
+  for (int token = Lane(); token < item.chunk.length; token += 32) {
+    const InverseNorms norms = {shared.query_norms[token], shared.key_norms[token]};
+    const float read = Exp2(sums[token]);
+    p.factors[HeadToken(p, head, item.chunk.start + token)] = {
+        .query_read = read * norms.query * kQueryScale,
+        .key_read = read * norms.key,
+        .key_write = Decay(sums[kChunk - 1], sums[token]) * norms.key,
+        .decay = Exp2(sums[kChunk - 1])};
+    if (head == item.key_head * p.group) {
+      p.norms[HeadToken(p, item.key_head, item.chunk.start + token)] = norms;
+    }
+  }
+}
+
+TEMPER_KERNEL(kThreads, kResidentBlocks) void PrepareKernel(Problem p) {
+  FollowPrevious();
   Shared& shared = *reinterpret_cast<Shared*>(SharedMemory());
-  const int items = p.counts->chunks * p.key_heads;
-  for (int item = BlockIndex(); item < items; item += BlockCount()) {
-    const Chunk chunk = p.chunks[item / p.key_heads];
-    const int key_head = item % p.key_heads;
-    FetchTile<kThreads>(shared.inputs.q, From(p.q, chunk.start, key_head * kHeadDim), chunk.length);
-    FetchTile<kThreads>(shared.inputs.k, From(p.k, chunk.start, key_head * kHeadDim), chunk.length);
-    CommitCopies();
-    // The first head's gates are worked out while q and k travel.
-    int head = key_head * p.group + Warp();
-    const int end = (key_head + 1) * p.group;
-    if (head < end) ComputeGates(p, shared, chunk, head);
+  if (p.counters != nullptr && BlockIndex() == 0 && ThreadIndex() == 0) p.counters[0] = 0;
+  const int chunks = p.counts->chunks;
+  Item item = FindItem(p, chunks, BlockIndex());
+  GateInputs gate_inputs = Fetch(p, shared, item);
+  for (unsigned index = BlockIndex(); item.heads > 0;) {
+    const Item next = FindItem(p, chunks, index += BlockCount());
+    const bool gating = GatedMember() < item.heads;
+    Gates gates{};
+    if (gating) gates = ComputeGates(p, item.chunk, item.first_head + GatedMember(), gate_inputs);
     WaitForCopies<0>();
     SyncBlock();
 
-    ComputeNorms(shared.inputs.q, shared.query_norms);
-    ComputeNorms(shared.inputs.k, shared.key_norms);
-    SyncBlock();
-    ComputeGrams(shared);
-    SyncBlock();
-    if (const int token = kThreads - 1 - ThreadIndex(); token < chunk.length) {
-      p.norms[HeadToken(p, key_head, chunk.start + token)] = {shared.query_norms[token],
-                                                              shared.key_norms[token]};
+#pragma unroll
+    for (int n = 0; n < 2 && gating; ++n) {
+      shared.log2_decay_sums[GatedMember()][2 * Lane() + n] = gates.log2_decay_sums[n];
+      shared.betas[GatedMember()][2 * Lane() + n] = gates.betas[n];
     }
+    ComputeRows(shared, item.heads);
+    SyncBlock();
 
-    while (head < end) {
-      Fp16Block inverse[kTriangleBlocks];
-      Invert(shared, inverse);
-      WriteFactors(p, shared, chunk, head);
-      WriteRows(p, shared, chunk, head, inverse);
-      head += kWarps;
-      if (head < end) ComputeGates(p, shared, chunk, head);
+    gate_inputs = Fetch(p, shared, next);
+    if (gating) WriteFactors(p, shared, item);
+#pragma unroll 1
+    for (int member = 0; member < item.heads; ++member) {
+      const int j = OwnColumn(member);
+      if (16 * j < item.chunk.length) ComputeColumn(p, shared, item, member, j);
     }
-    SyncBlock();
+    item = next;
   }
 }
 
 }  // namespace
 
 void LaunchPrepare(const Problem& problem, const Device& device) {
-  const int blocks = std::min(problem.tokens * problem.key_heads, 4 * device.multiprocessors);
+  const int blocks =
+      std::min(problem.tokens * problem.key_heads, kResidentBlocks * device.multiprocessors);
   Launch(PrepareKernel, blocks, kThreads, sizeof(Shared), device, problem);
 }
 

@@ -63,10 +63,10 @@ struct alignas(16) GateRow {
   float odds;   // (1 - beta) / beta
 };
 
-// Padded to the least that the copy engine moves.
 struct alignas(16) InverseNorms {
   float query;
   float key;
+  float padding[2];  // To the least that the copy engine moves.
 };
 
 struct alignas(8) GateSums {
@@ -115,7 +115,7 @@ struct Problem {
 // The least shared memory that every kernel fits in: that of sm_86 and sm_89.
 inline constexpr int kLeastSharedBytes = 99 * 1024;
 
-// Writes triangles, factors, gate_rows and norms.
+// Writes triangles, factors, gate_rows and norms, and zeroes the first counter.
 void LaunchPrepare(const Problem& problem, const Device& device);
 // Adds the first `*count` of each head's gate_sums to d_a_log and d_dt_bias.
 void LaunchGateSums(const Problem& problem, const Device& device, const int32_t* count);
@@ -131,7 +131,7 @@ namespace hopper {
 
 inline constexpr int kSharedBytes = 227 * 1024;
 
-// Writes y, or updates and states, or all three.
+// Follows LaunchPrepare. Writes y, or updates and states, or all three.
 enum class Writes : uint8_t { kOutputs, kStates, kBoth };
 void LaunchForward(const Problem& problem, const Device& device, Writes writes);
 // Writes all gradients.

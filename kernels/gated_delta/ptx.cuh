@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/device.cuh"
 #include "kernels/gated_delta/device.h"
 
 #define TEMPER_DEVICE __device__ __forceinline__
@@ -12,11 +13,12 @@
 
 namespace temper::kernels::gated_delta {
 
+// Each thread of the kernel must call FollowPrevious before it touches device memory.
 template <typename... Arguments>
 void Launch(void (*kernel)(Arguments...), int blocks, int threads, int shared_bytes,
             const Device& device, Arguments... arguments) {
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  kernel<<<blocks, threads, shared_bytes, device.stream>>>(arguments...);
+  kernels::Launch(kernel, {blocks, threads, device.stream, shared_bytes}, arguments...);
   Check(cudaGetLastError());
 }
 

@@ -247,12 +247,14 @@ TEMPER_DEVICE void ScanExamples(const Problem& p, int slot, int part, int stage_
 }
 
 TEMPER_KERNEL(kThreads, 8 / kWarps) void ForwardScanKernel(Problem p, int stage_count) {
+  FollowPrevious();
   const int parts = p.value_heads * kBlocksPerHead;
   ScanExamples<Pass::kOutputs>(p, BlockIndex() / parts, BlockIndex() % parts, stage_count);
 }
 
 // The two scans are independent, and share a launch to fill the GPU.
 TEMPER_KERNEL(kThreads, 8 / kWarps) void BackwardScansKernel(Problem p, int stage_count) {
+  FollowPrevious();
   const int parts = p.value_heads * kBlocksPerHead;
   const int scan = BlockIndex() / parts;
   if (scan % 2 == 0) {

@@ -147,6 +147,7 @@ void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
     FenceSharedStores();
   }
   SyncBlock();
+  FollowPrevious();
   const int warp = Uniform(Warp());
   if (warp < kGroupWarps) {
     GrowRegisters<kComputingRegisters>();
@@ -163,13 +164,20 @@ void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
   }
 }
 
+TEMPER_KERNEL(kThreads, 1) void ClearCountersKernel(Problem p) {
+  FollowPrevious();
+  const int tickets = p.group > 1 ? p.counts->examples * p.value_heads : 0;
+  for (int n = ThreadIndex(); n <= tickets; n += kThreads) p.counters[n] = 0;
+}
+
 }  // namespace
 
 void LaunchBackward(const Problem& problem, const Device& device) {
   const Arguments arguments{QkvMap(problem, problem.q), OutputMap(problem, problem.dy),
                             UpdateMap(problem), QkvMap(problem, problem.dq), problem};
-  const int64_t tickets = problem.group > 1 ? int64_t{problem.tokens} * problem.value_heads : 0;
-  LaunchBlocks(HopperBackwardKernel, arguments, 1 + tickets, sizeof(BackwardShared), device);
+  Launch(ClearCountersKernel, 1, kThreads, 0, device, problem);
+  Launch(HopperBackwardKernel, CountBlocks(problem, device), kThreads, sizeof(BackwardShared),
+         device, arguments);
   LaunchGateSums(problem, device, &problem.counts->examples);
 }
 

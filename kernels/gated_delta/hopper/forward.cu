@@ -195,6 +195,7 @@ void HopperForwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
     FenceSharedStores();
   }
   SyncBlock();
+  FollowPrevious();
   Forward<kWrites> forward(arguments, shared);
   const int warp = Uniform(Warp());
   if (warp < kComputingWarps) {
@@ -216,7 +217,7 @@ void LaunchForward(const Problem& problem, const Device& device, Writes writes) 
   const auto kernel = writes == Writes::kOutputs  ? HopperForwardKernel<Writes::kOutputs>
                       : writes == Writes::kStates ? HopperForwardKernel<Writes::kStates>
                                                   : HopperForwardKernel<Writes::kBoth>;
-  LaunchBlocks(kernel, arguments, 1, sizeof(Shared), device);
+  Launch(kernel, CountBlocks(problem, device), kThreads, sizeof(Shared), device, arguments);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

@@ -169,14 +169,8 @@ TEMPER_DEVICE void StoreTile(const CUtensorMap& map, int3 at, const HeadTile& ti
   StoreBox(map, {at.x + kPanelColumns, at.y, at.z}, &tile.panels[1], add);
 }
 
-// Zeroes the first `counters` of the problem's, and launches a block a multiprocessor.
-template <typename Arguments>
-void LaunchBlocks(void (*kernel)(Arguments), const Arguments& arguments, int64_t counters,
-                  int shared_bytes, const Device& device) {
-  const Problem& p = arguments.problem;
-  Check(cudaMemsetAsync(p.counters, 0, counters * sizeof(*p.counters), device.stream));
-  Launch(kernel, std::min(p.tokens * p.value_heads, device.multiprocessors), kThreads, shared_bytes,
-         device, arguments);
+inline int CountBlocks(const Problem& p, const Device& device) {
+  return std::min(p.tokens * p.value_heads, device.multiprocessors);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

@@ -31,6 +31,8 @@ void Launch(void (*kernel)(Arguments...), int blocks, int threads, int shared_by
   emulator::RunGrid(blocks, threads, shared_bytes, [&] { kernel(arguments...); });
 }
 
+inline void FollowPrevious() {}
+
 inline float ShuffleXor(float x, int mask) { return Shuffle(x, (ThreadIndex() % 32) ^ mask); }
 
 inline void CopyAsync16(void* to, const void* from, bool valid) {
