@@ -3,7 +3,6 @@
 ./dev run python -m bench.kernel_times qwen3.5-27b --ranks 32
 """
 
-import argparse
 import json
 import re
 import subprocess
@@ -13,10 +12,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from bench.workload import FIRST_LOSSES, WARM_UP_STEPS, write_job
+from bench.workload import WARM_UP_STEPS, Workload, parse_workload
 
 # The rank takes a spec whose defaults have been filled in.
-OPTIMIZER = {"learning_rate": 1e-5, "beta1": 0.9, "beta2": 0.95, "epsilon": 1e-8, "max_grad_norm": 1}
+OPTIMIZER = {
+    "learning_rate": 1e-5,
+    "beta1": 0.9,
+    "beta2": 0.95,
+    "epsilon": 1e-8,
+    "max_grad_norm": 1,
+}
 
 
 def converse(command: list[str], request: dict[str, Any]) -> list[dict[str, Any]]:
@@ -27,10 +32,8 @@ def converse(command: list[str], request: dict[str, Any]) -> list[dict[str, Any]
     return events
 
 
-def trace_step(model: str, ranks: int, memory_gib: float, folder: Path) -> list[dict[str, Any]]:
-    spec = json.loads(write_job(model, ranks, folder).read_text()) | {"optimizer": OPTIMIZER}
-    spec["resources"] |= {"device": "DEVICE_CUDA", "memory_gib": memory_gib}
-    spec["training"]["epochs"] = 1
+def trace_step(workload: Workload, folder: Path) -> list[dict[str, Any]]:
+    spec = json.loads(workload.write_job(folder).read_text()) | {"optimizer": OPTIMIZER}
     request = {"spec": spec, "cache_dir": str(folder / "cache")}
     step, trace = WARM_UP_STEPS + 2, folder / "trace.json"
     task = {
@@ -46,9 +49,11 @@ def trace_step(model: str, ranks: int, memory_gib: float, folder: Path) -> list[
     rehearsal = converse(["temper-rank", "--json"], {"start": task})
     report = next(event["rehearsal"] for event in rehearsal if "rehearsal" in event)
     untraced = report["steps"][-2]
-    print(f"{model}, one rank of {ranks}, on {report['device_name']}")
+    print(f"{workload} on {report['device_name']}")
     print(f"first loss {report['steps'][0]['loss']:.3f}; memory {json.dumps(report['memory'])}")
-    print(f"peak {report['peak_memory_bytes']}; {untraced['tokens_per_second']:.0f} tokens/s untraced")
+    print(
+        f"peak {report['peak_memory_bytes']}; {untraced['tokens_per_second']:.0f} tokens/s untraced"
+    )
     events = json.loads(trace.read_text())["traceEvents"]
     return [e for e in events if e.get("cat") in ("kernel", "gpu_memset", "gpu_memcpy")]
 
@@ -59,13 +64,9 @@ def short_name(kernel: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=FIRST_LOSSES)
-    parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--memory-gib", type=float, default=0, help="plan for a smaller GPU")
-    args = parser.parse_args()
+    workload = parse_workload(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        kernels = trace_step(args.model, args.ranks, args.memory_gib, Path(folder))
+        kernels = trace_step(workload, Path(folder))
 
     kernels.sort(key=lambda kernel: kernel["ts"])
     idle, end = 0.0, kernels[0]["ts"]

@@ -1,8 +1,11 @@
-"""The benchmark's jobs: seeded random weights, and random tokens in chats of ultrachat's lengths."""
+"""The benchmark's jobs: seeded random weights, and random tokens at ultrachat's lengths."""
 
+import argparse
 import json
 import math
 import random
+from dataclasses import dataclass, fields
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +27,55 @@ def make_examples(vocab_size: int, count: int = 1024) -> list[list[int]]:
     return [tokens.choices(range(vocab_size), k=min(n, TOKENS_PER_MICRO_BATCH)) for n in sizes]
 
 
-def write_job(model: str, ranks: int, folder: Path) -> Path:
-    """One GPU takes eight micro-batches a step, and each of several ranks takes one."""
-    config = json.loads((MODELS / model / "config.json").read_text())
-    data = folder / "examples.jsonl"
-    examples = make_examples(config["vocab_size"])
-    data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
-    job = {
-        "name": model,
-        "model": {"source": str(MODELS / model), "random_init": True},
-        "data": {"train": [str(data)]},
-        "training": {
-            "tokens_per_micro_batch": TOKENS_PER_MICRO_BATCH,
-            "micro_batches_per_step": MICRO_BATCHES_PER_STEP if ranks == 1 else ranks,
-        },
-        "resources": {"ranks": ranks, "device": "cuda"},
-        "output": {"dir": str(folder / "out")},
-    }
-    path = folder / "job.json"
-    path.write_text(json.dumps(job))
-    return path
+@dataclass
+class Workload:
+    model: str
+    ranks: int = 1
+    precision: str = "bf16"
+    lora_rank: int = 0
+    # A step, on each GPU. 0: eight on one GPU, and one on each of several.
+    micro_batches: int = 0
+    tokens: int = TOKENS_PER_MICRO_BATCH
+    # If not 0, the same tokens are cut into examples of this length.
+    length: int = 0
+    recompute: str = "auto"
+
+    def write_job(self, folder: Path) -> Path:
+        config = json.loads((MODELS / self.model / "config.json").read_text())
+        examples = make_examples(config["vocab_size"])
+        if self.length:
+            examples = list(map(list, batched(chain(*examples), self.length)))
+        data = folder / "examples.jsonl"
+        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
+        per_rank = self.micro_batches or (MICRO_BATCHES_PER_STEP if self.ranks == 1 else 1)
+        job = {
+            "name": self.model,
+            "model": {"source": str(MODELS / self.model), "random_init": True},
+            "data": {"train": [str(data)]},
+            "training": {
+                "epochs": 1,
+                "tokens_per_micro_batch": self.tokens,
+                "micro_batches_per_step": per_rank * self.ranks,
+                "precision": f"PRECISION_{self.precision.upper()}",
+                "recompute": f"RECOMPUTE_{self.recompute.upper()}",
+            },
+            "resources": {"ranks": self.ranks, "device": "DEVICE_CUDA"},
+            "output": {"dir": str(folder / "out")},
+        }
+        if self.lora_rank:
+            job["lora"] = {"rank": self.lora_rank, "alpha": 2 * self.lora_rank}
+        path = folder / "job.json"
+        path.write_text(json.dumps(job))
+        return path
+
+
+def parse_workload(description: str) -> Workload:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("model", choices=FIRST_LOSSES)
+    for field in fields(Workload)[1:]:
+        flag = "--" + field.name.replace("_", "-")
+        parser.add_argument(flag, type=type(field.default), default=field.default)
+    return Workload(**vars(parser.parse_args()))
 
 
 def summarise(model: str, steps: list[dict[str, Any]]) -> dict[str, float]:

@@ -10,14 +10,19 @@
 namespace temper {
 
 // The source's weight files, with its names, types and order, and trained values where there are
-// any. Writes files `worker`, `worker + workers` and so on into `dir`.
-void ExportWeights(const SourceModel& source, CheckpointReader& checkpoint, const fs::path& dir,
-                   int worker, int workers);
+// any. If `config` has LoRA, the adapters are merged in. Writes files `worker`, `worker + workers`
+// and so on into `dir`.
+void ExportWeights(const SourceModel& source, const ModelConfig& config,
+                   CheckpointReader& checkpoint, const fs::path& dir, int worker, int workers);
 
 // Everything else: the index, the source's other files, the overlay's in their place, and the
 // README. `overlay` may be empty.
 void ExportOtherFiles(const SourceModel& source, const fs::path& overlay, const std::string& readme,
                       const fs::path& dir);
+
+// The same beside an adapter, without the files that would make the folder look like a model.
+void ExportAdapterCompanions(const SourceModel& source, const fs::path& overlay,
+                             const std::string& readme, const fs::path& dir);
 
 }  // namespace temper
 

@@ -14,7 +14,8 @@ namespace temper {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Range, tensor, first, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Part, file, bytes, checksum, ranges)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, job, parts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EvalHistory, best_step, best_loss, since_best)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, job, parts, evals)
 
 void WriteManifest(const fs::path& dir, const Manifest& manifest) {
   nlohmann::json json = manifest;

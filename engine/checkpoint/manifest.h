@@ -1,5 +1,5 @@
 // A checkpoint is a folder of safetensors files and the manifest.json that lists them. Each file
-// holds ranges of the source's tensors, flattened, as fp32 vectors named "FIELD/TENSOR".
+// holds ranges of the trained tensors, flattened, as fp32 vectors named "FIELD/TENSOR".
 #ifndef TEMPER_ENGINE_CHECKPOINT_MANIFEST_H_
 #define TEMPER_ENGINE_CHECKPOINT_MANIFEST_H_
 
@@ -28,6 +28,23 @@ inline std::string StoredName(int field, const std::string& tensor) {
 // What a job's result depends on, by the name of the job field that sets it.
 using JobIdentity = std::map<std::string, std::string>;
 
+// What the evaluations so far have shown.
+struct EvalHistory {
+  int best_step = 0;  // 0 until one has followed a step.
+  double best_loss = 0;
+  int since_best = 0;
+
+  // Returns whether this one is the best.
+  bool Add(int step, double loss) {
+    if (best_step != 0 && loss >= best_loss) {
+      ++since_best;
+      return false;
+    }
+    *this = {step, loss, 0};
+    return true;
+  }
+};
+
 struct Manifest {
   struct Range {
     std::string tensor;
@@ -45,6 +62,7 @@ struct Manifest {
   int step = 0;
   JobIdentity job;
   std::vector<Part> parts;
+  EvalHistory evals;
 };
 
 void WriteManifest(const fs::path& dir, const Manifest& manifest);

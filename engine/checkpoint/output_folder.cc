@@ -113,7 +113,7 @@ int64_t OutputFolder::FreeBytes() const {
 }
 
 bool OutputFolder::HoldsResults() const {
-  return !CheckpointSteps().empty() || fs::exists(ModelDir());
+  return !CheckpointSteps().empty() || fs::exists(ModelDir()) || fs::exists(AdapterDir());
 }
 
 void OutputFolder::RequireUsableBy(const JobIdentity& identity) const {
@@ -194,7 +194,7 @@ void Attempt::StartMetricsAfter(int step) {
   metrics_ = File::Create(dir_ / kMetricsName);
   for (std::string line; std::getline(lines, line);) {
     const auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (json.contains("step") && json["step"] <= step) AppendMetrics(line);
+    if (step > 0 && json.contains("step") && json["step"] <= step) AppendMetrics(line);
   }
   metrics_->Sync();
   Publish(dir_ / kMetricsName, path);
@@ -202,11 +202,11 @@ void Attempt::StartMetricsAfter(int step) {
 
 void Attempt::AppendMetrics(const std::string& line) { metrics_->Append(line + "\n"); }
 
-void Attempt::PublishCheckpoint(const fs::path& staged, int step, int keep) const {
+void Attempt::PublishCheckpoint(const fs::path& staged, int step, int keep, int spared) const {
   Publish(staged, folder_.CheckpointDir(step));
   const std::vector<int> steps = folder_.CheckpointSteps();
   for (size_t i = std::max(keep, 1); i < steps.size(); ++i) {
-    fs::remove_all(Withdraw(folder_.CheckpointDir(steps[i])));
+    if (steps[i] != spared) fs::remove_all(Withdraw(folder_.CheckpointDir(steps[i])));
   }
 }
 
@@ -217,7 +217,12 @@ fs::path Attempt::SetAside(int step) const {
   return aside;
 }
 
-void Attempt::PublishModel(const fs::path& staged) const { Publish(staged, folder_.ModelDir()); }
+fs::path Attempt::PublishResult(const fs::path& name, const fs::path& folder) const {
+  fs::create_directory(folder_.dir() / folder);
+  fs::path path = folder_.dir() / folder / name;
+  Publish(dir_ / name, path);
+  return path;
+}
 
 void Attempt::Release() const {
   std::error_code ignored;

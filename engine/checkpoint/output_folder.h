@@ -1,6 +1,6 @@
 // A job's output folder:
 //   temper.json        which job the folder belongs to
-//   metrics.jsonl, model/, checkpoints/step-N/
+//   metrics.jsonl, model/, adapter/, checkpoints/step-N/, profiles/
 //   .attempts/NAME/    the only place where a running attempt writes
 // An attempt publishes by renaming out of its folder, and never creates that folder twice. Its
 // successor renames the folder away, so an attempt that wakes too late can change nothing.
@@ -32,6 +32,7 @@ class OutputFolder {
 
   const fs::path& dir() const { return dir_; }
   fs::path ModelDir() const { return dir_ / "model"; }
+  fs::path AdapterDir() const { return dir_ / "adapter"; }
   fs::path CheckpointDir(int step) const;
   fs::path AttemptDir(const JobRecord& record) const;
 
@@ -58,16 +59,19 @@ class Attempt {
 
   const fs::path& dir() const { return dir_; }
 
-  // Drops the lines of metrics.jsonl after `step`, which this attempt will write again.
+  // Drops the lines of metrics.jsonl after `step`, or all for step 0, which this attempt will write
+  // again.
   void StartMetricsAfter(int step);
   void AppendMetrics(const std::string& line);
   void SyncMetrics() const { metrics_->Sync(); }
 
-  // `staged` is inside dir(). Afterwards deletes all but the newest `keep` checkpoints.
-  void PublishCheckpoint(const fs::path& staged, int step, int keep) const;
+  // `staged` is inside dir(). Afterwards deletes all checkpoints but the newest `keep` and that of
+  // step `spared`.
+  void PublishCheckpoint(const fs::path& staged, int step, int keep, int spared) const;
   // Renames a damaged checkpoint so that nothing reads or deletes it. Returns the new path.
   fs::path SetAside(int step) const;
-  void PublishModel(const fs::path& staged) const;
+  // Moves `name` from dir() to the output folder, or to a folder in that. Returns the new path.
+  fs::path PublishResult(const fs::path& name, const fs::path& folder = "") const;
 
   // Removes the attempt's folder, with whatever was not published.
   void Release() const;

@@ -108,6 +108,12 @@ void ReadFloats(const File& file, const StoredTensor& tensor, int64_t first, std
   NoteProgress();
 }
 
+std::string FirstBytes(const File& file, const StoredTensor& tensor) {
+  std::string start(std::min<int64_t>(tensor.bytes, 1024), '\0');
+  file.Read(tensor.offset, start.data(), std::ssize(start));
+  return start;
+}
+
 std::string EncodeFloats(std::span<const float> values, const std::string& dtype) {
   if (dtype == "F32") return EncodeAs<float>(values);
   return dtype == "BF16" ? EncodeAs<c10::BFloat16>(values) : EncodeAs<c10::Half>(values);

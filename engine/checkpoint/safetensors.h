@@ -33,6 +33,8 @@ int64_t FloatBytes(const std::string& dtype);
 
 // Reads elements from `first` on, of one of those three types.
 void ReadFloats(const File& file, const StoredTensor& tensor, int64_t first, std::span<float> out);
+// Enough of a tensor to tell it from another.
+std::string FirstBytes(const File& file, const StoredTensor& tensor);
 // Rounds to the nearest, ties to even.
 std::string EncodeFloats(std::span<const float> values, const std::string& dtype);
 

@@ -20,7 +20,11 @@ constexpr char kMultimodalPrefix[] = "model.language_model.";
 }
 
 std::string ReadConfig(const fs::path& dir) {
-  if (!fs::exists(dir / "config.json")) Refuse(dir, "there is no config.json");
+  if (!fs::exists(dir / "config.json")) {
+    Refuse(dir, fs::exists(dir / "adapter_config.json")
+                    ? "this is an adapter; give it as model.adapter, and its model as model.source"
+                    : "there is no config.json");
+  }
   return ReadFile(dir / "config.json");
 }
 
@@ -171,6 +175,15 @@ void SourceModel::Read(const std::string& name, int64_t first, std::span<float> 
   ReadFloats(File::Open(dir_ / file->name), *tensor, first, out);
 }
 
+bool SourceModel::IsBf16(const std::string& name) const {
+  return tensors_.at(name).second->dtype == "BF16";
+}
+
+void SourceModel::Read(const std::string& name, int64_t first, std::span<uint16_t> out) const {
+  const auto [file, tensor] = tensors_.at(name);
+  File::Open(dir_ / file->name).Read(tensor->offset + 2 * first, out.data(), 2 * std::ssize(out));
+}
+
 std::string SourceModel::Fingerprint() const {
   Checksum checksum;
   checksum.Add(config_text_);
@@ -178,9 +191,7 @@ std::string SourceModel::Fingerprint() const {
   for (const WeightFile& weights : files_) {
     const File file = File::Open(dir_ / weights.name);
     for (const StoredTensor& tensor : weights.tensors) {
-      std::string start(std::min<int64_t>(tensor.bytes, 1024), '\0');
-      file.Read(tensor.offset, start.data(), std::ssize(start));
-      checksum.Add(tensor.name).Add(tensor.dtype).Add(start);
+      checksum.Add(tensor.name).Add(tensor.dtype).Add(FirstBytes(file, tensor));
     }
   }
   return checksum.Hex();

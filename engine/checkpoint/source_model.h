@@ -38,6 +38,9 @@ class SourceModel {
   const Parameter* ParameterFor(const std::string& name) const;
 
   void Read(const std::string& name, int64_t first, std::span<float> out) const;
+  // A bf16 tensor can be read as it is stored.
+  bool IsBf16(const std::string& name) const;
+  void Read(const std::string& name, int64_t first, std::span<uint16_t> out) const;
 
   // Tells models apart by the config, the tensors' headers and the first bytes of each.
   std::string Fingerprint() const;

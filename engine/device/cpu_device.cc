@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <vector>
 
 #include "engine/core/file.h"
@@ -59,8 +61,14 @@ class CpuDevice final : public Device {
   void Wait(Stream /*stream*/, int /*event*/) override {}
   void Stall(Stream /*stream*/, int microseconds) override { usleep(microseconds); }
   void Synchronize() override {}
+  void Stamp(int stamp) override { stamps_[stamp] = std::chrono::steady_clock::now(); }
+  double SecondsBetween(int first, int second) const override {
+    return std::chrono::duration<double>(stamps_.at(second) - stamps_.at(first)).count();
+  }
 
-  OpsMemory MemoryOfOps(const OpsShape& /*shape*/, bool /*deterministic*/) const override { return {}; }
+  OpsMemory MemoryOfOps(const OpsShape& /*shape*/, bool /*deterministic*/) const override {
+    return {};
+  }
   std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool /*deterministic*/,
                                Tensor /*scratch*/) override {
     return MakePortableOps(shape);
@@ -69,6 +77,7 @@ class CpuDevice final : public Device {
  private:
   const int sharers_;
   std::vector<Tensor> blocks_;
+  std::map<int, std::chrono::steady_clock::time_point> stamps_;
 };
 
 }  // namespace

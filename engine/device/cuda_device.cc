@@ -29,6 +29,16 @@ std::pair<int64_t, int64_t> FreeAndTotalMemory() {
   return {free, total};
 }
 
+void RecordNumbered(std::vector<cudaEvent_t>& events, int number, unsigned flags,
+                    cudaStream_t stream) {
+  while (std::ssize(events) <= number) {
+    cudaEvent_t created = nullptr;
+    CheckCudaCall(cudaEventCreateWithFlags(&created, flags), "creating an event");
+    events.push_back(created);
+  }
+  CheckCudaCall(cudaEventRecord(events[number], stream), "recording an event");
+}
+
 }  // namespace
 
 void CheckCudaCall(cudaError_t status, const std::string& what) {
@@ -64,6 +74,7 @@ CudaDevice::CudaDevice(int index) {
 CudaDevice::~CudaDevice() {
   for (void* block : blocks_) cudaFree(block);
   for (cudaEvent_t event : events_) cudaEventDestroy(event);
+  for (cudaEvent_t stamp : stamps_) cudaEventDestroy(stamp);
   for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
 }
 
@@ -105,12 +116,16 @@ void CudaDevice::Zero(Tensor tensor) {
 }
 
 void CudaDevice::Record(int event, Stream on) {
-  while (std::ssize(events_) <= event) {
-    cudaEvent_t created = nullptr;
-    CheckCudaCall(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "creating an event");
-    events_.push_back(created);
-  }
-  CheckCudaCall(cudaEventRecord(events_[event], stream(on)), "recording an event");
+  RecordNumbered(events_, event, cudaEventDisableTiming, stream(on));
+}
+
+void CudaDevice::Stamp(int stamp) { RecordNumbered(stamps_, stamp, cudaEventDefault, streams_[0]); }
+
+double CudaDevice::SecondsBetween(int first, int second) const {
+  float milliseconds = 0;
+  CheckCudaCall(cudaEventElapsedTime(&milliseconds, stamps_.at(first), stamps_.at(second)),
+                "timing a wait");
+  return milliseconds / 1e3;
 }
 
 void CudaDevice::Wait(Stream on, int event) {

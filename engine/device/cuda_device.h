@@ -36,6 +36,8 @@ class CudaDevice final : public Device {
   void Wait(Stream stream, int event) override;
   void Stall(Stream stream, int microseconds) override;
   void Synchronize() override;
+  void Stamp(int stamp) override;
+  double SecondsBetween(int first, int second) const override;
 
   OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const override;
   std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool deterministic, Tensor scratch) override;
@@ -45,6 +47,7 @@ class CudaDevice final : public Device {
   int64_t limit_ = 0;
   std::array<cudaStream_t, 2> streams_{};
   std::vector<cudaEvent_t> events_;
+  std::vector<cudaEvent_t> stamps_;
   std::vector<void*> blocks_;
 };
 

@@ -39,6 +39,10 @@ class Device {
   virtual void Wait(Stream stream, int event) = 0;
   virtual void Stall(Stream stream, int microseconds) = 0;
   virtual void Synchronize() = 0;
+  // Notes the time at which the compute stream gets here. Stamps are numbered as events are.
+  virtual void Stamp(int stamp) = 0;
+  // The stream must have passed both.
+  virtual double SecondsBetween(int first, int second) const = 0;
 
   virtual OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const = 0;
   // Operations on the compute stream.

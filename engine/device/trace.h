@@ -1,14 +1,34 @@
-// Kineto's trace of the GPU's kernels and of the CUDA calls that the host makes.
+// Kineto's trace of the host's operations and the GPU's kernels.
 #ifndef TEMPER_ENGINE_DEVICE_TRACE_H_
 #define TEMPER_ENGINE_DEVICE_TRACE_H_
 
+#include <memory>
 #include <string>
+
+namespace at {
+struct RecordFunction;
+}
 
 namespace temper {
 
-void StartGpuTrace();
+// Both on the thread that queues the work.
+void StartTrace(bool gpu);
 // Writes Chrome's trace format.
-void FinishGpuTrace(const std::string& path);
+void FinishTrace(const std::string& path);
+
+// Names a stretch of the host's work in the trace, if one is being taken.
+class TraceScope {
+ public:
+  explicit TraceScope(const char* name);
+  TraceScope(const TraceScope&) = delete;
+  TraceScope& operator=(const TraceScope&) = delete;
+  ~TraceScope();
+
+ private:
+  std::unique_ptr<at::RecordFunction> record_;
+};
+
+inline constexpr char kRecomputeScope[] = "recompute";
 
 }  // namespace temper
 

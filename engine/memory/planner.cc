@@ -89,6 +89,15 @@ class Planner {
       Measure();
       if (!Fits()) Set(*drop, true);
     }
+    // With memory to spare, the head takes all of its rows at once.
+    ActivationSettings& settings = plan_.activations;
+    const int64_t chunk = settings.logit_rows;
+    if (request_.gpu && request_.limit > 0) {
+      settings.logit_rows =
+          std::min(2 * chunk, RoundUp(request_.config.shape.max_tokens, settings.row_multiple));
+      Measure();
+      if (!Fits()) settings.logit_rows = chunk;
+    }
     Measure();
     return plan_;
   }
@@ -161,7 +170,9 @@ std::string WhatWouldFit(const MemoryRequest& request) {
 int64_t MemoryPlan::Total() const { return std::reduce(pools.begin(), pools.end()); }
 
 int64_t MinimumMemory(const MemoryRequest& request) {
-  return Planner(request, request.group != 0 ? request.group : request.ranks).Smallest().Total();
+  const auto least = [&](int group) { return Planner(request, group).Smallest().Total(); };
+  if (request.group != 0) return least(request.group);
+  return request.config.lora ? std::min(least(1), least(request.ranks)) : least(request.ranks);
 }
 
 MemoryPlan PlanMemory(const MemoryRequest& request) {
@@ -169,6 +180,11 @@ MemoryPlan PlanMemory(const MemoryRequest& request) {
     throw JobError("resources.shard_group",
                    std::format("resources.shard_group is {}, which does not divide {} ranks",
                                request.group, request.ranks));
+  }
+  // Ranks that each hold the frozen model exchange only the adapters' gradients.
+  if (request.config.lora && request.group == 0) {
+    Planner replicated(request, 1);
+    if (MemoryPlan plan = replicated.Fastest(); replicated.Fits()) return plan;
   }
   Planner planner(request, request.group != 0 ? request.group : request.ranks);
   MemoryPlan plan = planner.Fastest();
@@ -196,12 +212,18 @@ int64_t BytesSentPerStep(const ModelConfig& config, DType dtype, const Topology&
   const auto all_reduce = [](int64_t size, int ranks) {
     return 2 * size * SizeOf(DType::kF32) * (ranks - 1) / ranks;
   };
-  int64_t bytes = all_reduce(layout.units[layout.small_unit].size, topology.ranks);
-  for (const Action& action : ScheduleStep({config.layer_count(), config.tied, rounds})) {
+  int64_t bytes = 0;
+  for (const int unit : {layout.small_unit, layout.matrix_unit}) {
+    if (layout.units[unit].trained) bytes += all_reduce(layout.units[unit].size, topology.ranks);
+  }
+  for (const Action& action :
+       ScheduleStep({config.layer_count(), config.tied, rounds, true, layout.frozen()})) {
     if (!action.communicates()) continue;
     const int64_t shard = ShardOf(layout, action.unit, topology).capacity;
     const bool gather = action.kind == Action::kGather;
-    bytes += shard * (topology.group - 1) * SizeOf(gather ? dtype : DType::kF32);
+    const bool fp8 = config.shape.fp8 && action.buffer != kTableBuffer;
+    bytes +=
+        shard * (topology.group - 1) * SizeOf(gather ? (fp8 ? DType::kE4M3 : dtype) : DType::kF32);
     if (!gather && action.round == rounds - 1) bytes += all_reduce(shard, topology.replicas());
   }
   return bytes;

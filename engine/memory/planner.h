@@ -35,7 +35,7 @@ struct MemoryPlan {
 };
 
 // What the plan allows for a CUDA context with its libraries' code and handles, and for NCCL.
-inline constexpr int64_t kCudaRuntimeBytes = int64_t{1024} << 20;
+inline constexpr int64_t kCudaRuntimeBytes = int64_t{768} << 20;
 inline constexpr int64_t kNcclRuntimeBytes = int64_t{1024} << 20;
 
 // Keeps as many activations as fit, and drops first what is cheapest to rebuild per byte. If

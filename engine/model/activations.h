@@ -10,6 +10,7 @@
 
 #include "engine/core/arena.h"
 #include "engine/model/config.h"
+#include "engine/model/parameters.h"
 
 namespace temper {
 
@@ -44,10 +45,21 @@ struct ActivationSettings {
 // Every matrix has a row a token.
 struct LayerActivations {
   Tensor input, output;
-  std::array<Tensor, kStageCount> stages;
-  Tensor mixer_saved;  // Bytes that go with kMixed.
+  // The stages.
+  Factor mixer_norm;
+  Tensor projected, prepared, mixed;
+  Tensor mixer_saved;  // Bytes that go with `mixed`.
+  Factor gated;
+  Tensor middle;
+  Factor mlp_norm;
+  Factor gate_up;  // If it has an FP8 form, only that lasts.
+  // What LoRA's A makes of each product's input. They are narrow, and always kept.
+  std::array<Tensor, kProjectionCount> low_ranks;
   // These do not outlive the layer's forward or backward pass.
-  Tensor activated, d_normed, d_mixed, d_prepared, d_projected;
+  Factor activated, d_activated, d_gate_up;
+  Tensor d_normed, d_mixed, d_prepared, d_projected;
+  Factor d_fused;  // d_projected without the columns of gates that are projected apart.
+  Factor d_output, d_middle, d_input;  // All in one buffer.
 
   // The same buffers for a shorter row.
   LayerActivations FirstRows(int64_t rows) const;
@@ -59,10 +71,10 @@ struct Activations {
               Arena& workspace);
 
   std::vector<LayerActivations> layers;
-  Tensor d_hidden;  // The gradient of the residual stream, updated in place layer by layer.
-  Tensor losses;    // One for each target.
+  Tensor losses;  // One for each target.
+  Tensor d_low_rank;
   // The head's, which share memory with the layers' workspace.
-  Tensor normed, picked, logits;
+  Tensor normed, picked, logits, head_low_rank;
 };
 
 }  // namespace temper

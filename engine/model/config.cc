@@ -184,24 +184,34 @@ ModelConfig ParseModelConfig(std::string_view source) {
   config.mlp_bias = type == "llama" && Get<bool>(text, "mlp_bias", false);
   config.initializer_range = Get<float>(text, "initializer_range", 0.02F);
   config.dtype = Get<std::string>(text, "dtype", Get<std::string>(text, "torch_dtype", "float32"));
-  if (multimodal) config.prefix = "model.language_model.";
+  if (multimodal) config.prefix = config.module_prefix = "model.language_model.";
   return config;
+}
+
+double ProductFlops(const ModelConfig& config, int64_t tokens) {
+  const OpsShape& shape = config.shape;
+  int64_t widths = shape.vocab;
+  for (const Mixer mixer : config.layers) {
+    widths += config.ProjectedWidth(mixer) + config.MixedWidth(mixer) + 3 * shape.intermediate;
+  }
+  // A frozen weight takes part in two products, and a trained one in three.
+  return (config.lora ? 4 : 6) * static_cast<double>(widths * shape.hidden) *
+         static_cast<double>(tokens);
 }
 
 double ModelFlops(const ModelConfig& config, int64_t tokens, int64_t squared_lengths) {
   const OpsShape& shape = config.shape;
-  int64_t per_token = 6 * shape.vocab * shape.hidden;
+  int64_t per_token = 0;
   int64_t per_pair = 0;
   for (const Mixer mixer : config.layers) {
-    per_token += 6 * shape.hidden *
-                 (config.ProjectedWidth(mixer) + config.MixedWidth(mixer) + 3 * shape.intermediate);
     if (mixer == Mixer::kDelta) {
       per_token += 18 * shape.value_width() * shape.key_dim;
     } else {
       per_pair += 6 * shape.query_width();
     }
   }
-  return static_cast<double>(per_token) * static_cast<double>(tokens) +
+  return ProductFlops(config, tokens) +
+         static_cast<double>(per_token) * static_cast<double>(tokens) +
          static_cast<double>(per_pair) * static_cast<double>(squared_lengths);
 }
 

@@ -15,25 +15,24 @@ struct AttentionColumns {
 
 void AttentionForward(Ops& ops, const OpsShape& shape, const LayerTensors& w,
                       const LayerActivations& x, Stages stages) {
-  const auto& at = x.stages;
-  const AttentionColumns in(shape, at[kProjected], at[kPrepared]);
-  if (stages[kPrepared]) ops.QkRotary(at[kProjected], w.q_norm, w.k_norm, in.q, in.k);
-  if (stages[kMixed]) ops.Attention(in.q, in.k, in.v, at[kMixed], x.mixer_saved);
+  const AttentionColumns in(shape, x.projected, x.prepared);
+  if (stages[kPrepared]) ops.QkRotary(x.projected, w.q_norm, w.k_norm, in.q, in.k);
+  if (stages[kMixed]) ops.Attention(in.q, in.k, in.v, x.mixed, x.mixer_saved);
   if (stages[kGated] && shape.attention_gate) {
-    ops.AttentionGate(at[kMixed], at[kProjected], at[kGated]);
+    ops.AttentionGate(x.mixed, x.projected, x.gated);
   }
+  if (stages[kMixed] && !shape.attention_gate) ops.Quantise(x.gated);
 }
 
 void AttentionBackward(Ops& ops, const OpsShape& shape, const LayerTensors& w,
                        const LayerActivations& x, const LayerTensors& dw) {
-  const auto& at = x.stages;
-  const AttentionColumns in(shape, at[kProjected], at[kPrepared]);
+  const AttentionColumns in(shape, x.projected, x.prepared);
   const AttentionColumns d(shape, x.d_projected, x.d_prepared);
   if (shape.attention_gate) {
-    ops.AttentionGateBackward(x.d_mixed, at[kMixed], at[kProjected], x.d_mixed, x.d_projected);
+    ops.AttentionGateBackward(x.d_mixed, x.mixed, x.projected, x.d_mixed, x.d_projected);
   }
-  ops.AttentionBackward(x.d_mixed, in.q, in.k, in.v, at[kMixed], x.mixer_saved, d.q, d.k, d.v);
-  ops.QkRotaryBackward(d.q, d.k, at[kProjected], w.q_norm, w.k_norm, x.d_projected, dw.q_norm,
+  ops.AttentionBackward(x.d_mixed, in.q, in.k, in.v, x.mixed, x.mixer_saved, d.q, d.k, d.v);
+  ops.QkRotaryBackward(d.q, d.k, x.projected, w.q_norm, w.k_norm, x.d_projected, dw.q_norm,
                        dw.k_norm);
 }
 
@@ -54,20 +53,17 @@ struct DeltaColumns {
 
 void DeltaForward(Ops& ops, const OpsShape& shape, const LayerTensors& w, const LayerActivations& x,
                   Stages stages) {
-  const auto& at = x.stages;
-  const DeltaColumns in(shape, at[kProjected], at[kPrepared], w);
-  if (stages[kPrepared]) ops.ConvSilu(in.qkv, w.filter, at[kPrepared]);
-  if (stages[kMixed]) ops.GatedDelta(in.rule, at[kMixed], x.mixer_saved);
-  if (stages[kGated]) ops.GatedRmsNorm(at[kMixed], in.z, w.gated_norm, at[kGated]);
+  const DeltaColumns in(shape, x.projected, x.prepared, w);
+  if (stages[kPrepared]) ops.ConvSilu(in.qkv, w.filter, x.prepared);
+  if (stages[kMixed]) ops.GatedDelta(in.rule, x.mixed, x.mixer_saved);
+  if (stages[kGated]) ops.GatedRmsNorm(x.mixed, in.z, w.gated_norm, x.gated);
 }
 
 void DeltaBackward(Ops& ops, const OpsShape& shape, const LayerTensors& w,
                    const LayerActivations& x, const LayerTensors& dw) {
-  const auto& at = x.stages;
-  const DeltaColumns in(shape, at[kProjected], at[kPrepared], w);
+  const DeltaColumns in(shape, x.projected, x.prepared, w);
   const DeltaColumns d(shape, x.d_projected, x.d_prepared, dw);
-  ops.GatedRmsNormBackward(x.d_mixed, at[kMixed], in.z, w.gated_norm, x.d_mixed, d.z,
-                           dw.gated_norm);
+  ops.GatedRmsNormBackward(x.d_mixed, x.mixed, in.z, w.gated_norm, x.d_mixed, d.z, dw.gated_norm);
   ops.GatedDeltaBackward(x.d_mixed, in.rule, x.mixer_saved, d.rule);
   ops.ConvSiluBackward(x.d_prepared, in.qkv, w.filter, d.qkv, dw.filter);
 }

@@ -12,10 +12,10 @@
 
 namespace temper {
 
-// How transformers initialises a tensor.
-enum class Init : uint8_t { kNormal, kZeros, kOnes, kLogDecay };
+// How transformers or PEFT initialises a tensor.
+enum class Init : uint8_t { kNormal, kZeros, kOnes, kLogDecay, kUniform };
 
-// One tensor of the source checkpoint.
+// One tensor of the source checkpoint, or of an adapter.
 struct Parameter {
   std::string name;
   std::vector<int64_t> shape;
@@ -29,45 +29,73 @@ struct Unit {
   std::vector<Parameter> parameters;
   int64_t size = 0;
   int64_t decayed = 0;  // Weight decay applies to this many leading elements.
+  bool trained = true;
 };
 
-// A matrix in a unit, made of one or more adjacent parameters. Empty if the model lacks it.
+// A matrix in a unit, made of one or more adjacent parameters. Empty if the model lacks it, or
+// if the unit is.
 struct Slot {
   int64_t offset = 0;
   int64_t rows = 0;
   int64_t cols = 0;
 
   Tensor In(Tensor unit) const {
-    return rows == 0 ? Tensor() : unit.Cols(offset, rows * cols).Reshaped(rows, cols);
+    return rows == 0 || unit.empty() ? Tensor()
+                                     : unit.Cols(offset, rows * cols).Reshaped(rows, cols);
   }
 };
 
+// One product, which may serve several of the source's projections.
+struct LinearSlots {
+  // A projection that has an adapter.
+  struct Part {
+    int64_t first_output;
+    Slot b;
+  };
+
+  Slot weight;  // In the layer's own unit.
+  Slot bias;    // In the pool of small parameters.
+  Slot a;       // In the unit of whole matrices: the parts' A, one below the other.
+  std::vector<Part> parts;
+};
+
+enum Projection : uint8_t { kMixerIn, kMixerOut, kMlpIn, kMlpOut, kProjectionCount };
+// The most that one product serves.
+inline constexpr int kMaxParts = 4;
+
 template <typename T>
 struct LayerOf {
-  // In the layer's own unit.
-  T mixer_in, mixer_out, gate_up, down;
-  // In the pool of small parameters.
-  T mixer_in_bias, mixer_out_bias, gate_up_bias, down_bias;
   T mixer_norm, mlp_norm, q_norm, k_norm, filter, a_log, dt_bias, gated_norm;
 };
 
-// A layer's weights, or their gradients.
+struct LayerSlots {
+  std::array<LinearSlots, kProjectionCount> linears;
+  LayerOf<Slot> small;
+  Slot gates;  // In the unit of whole matrices, if ModelConfig::ApartWidth says so.
+};
+
+// A layer's small parameters, or their gradients.
 using LayerTensors = LayerOf<Tensor>;
-LayerTensors BindLayer(const LayerOf<Slot>& slots, Tensor unit, Tensor small);
+LayerTensors BindLayer(const LayerOf<Slot>& slots, Tensor small);
 
 // Unit n holds layer n's matrices, without gaps. Then come the embedding, the head unless it is
-// tied, and the pool of all small parameters.
+// tied, and two units that every rank holds whole: the pool of all small parameters, and the narrow
+// matrices, which are LoRA's or the gates that FP8 leaves out.
 struct ParameterLayout {
   explicit ParameterLayout(const ModelConfig& config);
 
-  int64_t ParameterCount() const;
+  int64_t ParameterCount(bool trained_only = false) const;
+  // Whether every rank holds all of a unit.
+  bool Whole(int unit) const { return unit >= small_unit; }
+  bool frozen() const { return !units[small_unit].trained; }
 
   std::vector<Unit> units;
   int embedding_unit;
   int head_unit;
   int small_unit;
-  std::vector<LayerOf<Slot>> layers;
-  Slot table;  // The embedding or the head in its unit.
+  int matrix_unit;
+  std::vector<LayerSlots> layers;
+  LinearSlots head;  // The embedding lies in its unit as the head's weight does.
   Slot final_norm;
 };
 

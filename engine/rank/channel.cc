@@ -9,6 +9,7 @@
 #include <iostream>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 #include "engine/core/progress.h"
 #include "engine/rank/messages.h"
@@ -65,6 +66,7 @@ void Channel::Listen() {
     const std::scoped_lock lock(mutex_);
     if (command->has_rendezvous()) address_ = command->rendezvous();
     if (command->has_pause()) pause_ = true;
+    if (command->has_trace()) trace_ = true;
     changed_.notify_all();
   }
 }
@@ -118,6 +120,11 @@ bool Channel::PauseRequested() {
   return pause_;
 }
 
+bool Channel::TakeTraceRequest() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(trace_, false);
+}
+
 void Channel::Entered(Phase phase) {
   static_assert(static_cast<int>(Phase::kExporting) + 1 == v1::RANK_PHASE_EXPORTING);
   NoteProgress();
@@ -144,6 +151,25 @@ void Channel::Started(const StartRecord& start) {
 void Channel::Stepped(const StepRecord& step) {
   v1::RankEvent event;
   *event.mutable_step() = ToMessage(step);
+  Send(event);
+}
+
+void Channel::EvaluatedAtStart(double loss) {
+  v1::RankEvent event;
+  event.set_initial_eval_loss(loss);
+  Send(event);
+}
+
+void Channel::Waited(const WaitSeconds& totals) {
+  const std::scoped_lock lock(mutex_);
+  for (int cause = 0; cause < kWaitCount; ++cause) {
+    (*status_.mutable_wait_seconds())[kWaitNames[cause]] = totals[cause];
+  }
+}
+
+void Channel::Profiled(const Profile& profile) {
+  v1::RankEvent event;
+  *event.mutable_profile() = ToMessage(profile);
   Send(event);
 }
 

@@ -24,10 +24,14 @@ class Channel final : public Supervisor {
   void Listening(const std::string& address) override;
   std::string AwaitAddress() override;
   bool PauseRequested() override;
+  bool TakeTraceRequest() override;
   void Entered(Phase phase) override;
   void Measured(const PoolBytes& memory) override;
   void Started(const StartRecord& start) override;
   void Stepped(const StepRecord& step) override;
+  void EvaluatedAtStart(double loss) override;
+  void Waited(const WaitSeconds& totals) override;
+  void Profiled(const Profile& profile) override;
   void Saved(int step, const fs::path& dir, int64_t bytes) override;
   void Warn(const std::string& message) override;
 
@@ -45,6 +49,7 @@ class Channel final : public Supervisor {
   std::condition_variable changed_;
   std::string address_;
   bool pause_ = false;
+  bool trace_ = false;
   v1::RankStatus status_;
 };
 

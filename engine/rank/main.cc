@@ -1,4 +1,5 @@
 // temper-rank: does one task of rank.proto for its worker.
+#include <google/protobuf/util/json_util.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -19,6 +20,15 @@ namespace temper {
 namespace {
 
 constexpr int kDefaultRehearsalSteps = 10;
+
+// Lets a benchmark set diagnostics for the ranks that a real worker starts.
+v1::RankTask WithDiagnostics(v1::RankTask task) {
+  const char* json = std::getenv("TEMPER_DIAGNOSTICS");
+  if (json != nullptr && !google::protobuf::util::JsonStringToMessage(json, task.mutable_diagnostics()).ok()) {
+    throw std::runtime_error("TEMPER_DIAGNOSTICS is not a RankTask.Diagnostics in JSON");
+  }
+  return task;
+}
 
 void Plan(const v1::RankTask& task, Channel& channel) {
   const JobInputs inputs(JobOf(task));
@@ -48,7 +58,9 @@ v1::RankEvent::Finished Run(const v1::RankTask& task, Channel& channel,
     const Exported exported =
         ExportCheckpoint(JobOf(task), task.export_model().step(), task.export_model().dir());
     finished.set_step(exported.step);
-    finished.set_model_dir(exported.dir.string());
+    finished.set_exported_step(exported.step);
+    *(exported.adapter ? finished.mutable_adapter_dir() : finished.mutable_model_dir()) =
+        exported.dir;
   } else {
     const v1::RankTask::Training& train = task.train();
     if (train.rank() < 0 || train.rank() >= train.hosts_size()) {
@@ -63,7 +75,10 @@ v1::RankEvent::Finished Run(const v1::RankTask& task, Channel& channel,
                     channel);
     const TrainingResult result = trainer->Run();
     finished.set_step(result.step);
-    finished.set_paused(result.model_dir.empty());
+    finished.set_paused(result.paused);
+    finished.set_stopped_early(result.stopped_early);
+    finished.set_exported_step(result.exported_step);
+    finished.set_adapter_dir(result.adapter_dir.string());
     finished.set_model_dir(result.model_dir.string());
   }
   return finished;
@@ -87,7 +102,7 @@ v1::Failure FailureOf(const std::exception& error) {
   std::optional<Trainer> trainer;
   v1::RankEvent last;
   try {
-    *last.mutable_finished() = Run(channel.Open(), channel, trainer);
+    *last.mutable_finished() = Run(WithDiagnostics(channel.Open()), channel, trainer);
   } catch (const std::exception& error) {
     std::cerr << "temper-rank: " << error.what() << '\n';
     *last.mutable_failure() = FailureOf(error);
@@ -107,7 +122,11 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   // The listening thread reads stdin while others write stdout.
   std::cin.tie(nullptr);
   const std::vector<std::string> args(argv + 1, argv + argc);
-  if (args.size() == 2 && args[0] == "--channel") temper::Serve(std::stoi(args[1]));
+  if (args.size() == 2 && args[0] == "--channel") {
+    // Slurm signals every process of a job, and a rank must live to save when its worker asks.
+    std::signal(SIGTERM, SIG_IGN);
+    temper::Serve(std::stoi(args[1]));
+  }
   if (args.size() == 1 && args[0] == "--json") temper::Serve(std::nullopt);
   std::cerr
       << "usage: temper-rank --channel FD | --json\n"

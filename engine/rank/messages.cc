@@ -11,7 +11,7 @@
 namespace temper {
 namespace {
 
-std::string Readme(const v1::JobSpec& spec, const fs::path& dir, int step) {
+std::string Readme(const v1::JobSpec& spec, const fs::path& dir, int step, bool adapter) {
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = true;
   options.preserve_proto_field_names = true;
@@ -19,12 +19,32 @@ std::string Readme(const v1::JobSpec& spec, const fs::path& dir, int step) {
   if (!google::protobuf::util::MessageToJsonString(spec, &job, options).ok()) {
     throw std::runtime_error("cannot write the job as JSON");
   }
+  const std::string serve =
+      adapter ? std::format("{0} --tokenizer {1} --enable-lora --lora-modules tuned={1}",
+                            spec.model().source(), dir.string())
+              : dir.string();
   return std::format(
       "# {}\n\n`{}`, fine-tuned by Temper for {} steps. The source's licence and model card still "
       "apply; its README, if it had one, is `README.source.md`.\n\n"
       "## Serve it\n\n```sh\nvllm serve {}\n```\n\n## The job\n\n```json\n{}```\n",
-      spec.name().empty() ? "Fine-tuned model" : spec.name(), spec.model().source(), step,
-      dir.string(), job);
+      spec.name().empty() ? "Fine-tuned model" : spec.name(), spec.model().source(), step, serve,
+      job);
+}
+
+ModelSettings ModelOf(const v1::JobSpec& spec, const v1::PreparedInputs& inputs) {
+  const v1::ModelSpec& model = spec.model();
+  ModelSettings settings{.name = {model.source(), model.revision()},
+                         .dir = inputs.model_dir(),
+                         .random_init = model.random_init(),
+                         .adapter_dir = model.adapter(),
+                         .fp8 = spec.training().precision() == v1::PRECISION_FP8};
+  if (!spec.has_lora() && model.adapter().empty()) return settings;
+  const v1::LoraSpec& lora = spec.lora();
+  settings.lora = {lora.has_rank() ? std::optional<int64_t>(lora.rank()) : std::nullopt,
+                   lora.has_alpha() ? std::optional(lora.alpha()) : std::nullopt,
+                   {lora.targets().begin(), lora.targets().end()},
+                   lora.merge()};
+  return settings;
 }
 
 OptimizerSettings OptimizerOf(const v1::OptimizerSpec& spec) {
@@ -64,15 +84,17 @@ Job JobOf(const v1::RankTask& task) {
   const v1::PreparedInputs& inputs = task.inputs();
   const bool gpu = spec.resources().device() == v1::DEVICE_CUDA;
   const bool bf16 = training.precision() == v1::PRECISION_BF16 ||
+                    training.precision() == v1::PRECISION_FP8 ||
                     (gpu && training.precision() != v1::PRECISION_FP32);
   return {
       .id = task.job_id(),
-      .model_dir = inputs.model_dir(),
-      .random_init = spec.model().random_init(),
+      .model = ModelOf(spec, inputs),
       .train_dir = inputs.train().dir(),
       .train_fingerprint = inputs.train().fingerprint(),
       .eval_dir = inputs.eval().dir(),
+      .eval_fingerprint = inputs.eval().fingerprint(),
       .eval_every_steps = training.eval_every_steps(),
+      .early_stop_patience = training.early_stop_patience(),
       .batches = {.tokens_per_micro_batch = training.tokens_per_micro_batch(),
                   .micro_batches_per_step = training.micro_batches_per_step(),
                   .epochs = training.epochs(),
@@ -85,15 +107,18 @@ Job JobOf(const v1::RankTask& task) {
                    : training.recompute() == v1::RECOMPUTE_ALL ? Recompute::kAll
                                                                : Recompute::kAuto,
       .engine = {training.deterministic(), task.diagnostics().compute_delay_microseconds(),
-                 task.diagnostics().communication_delay_microseconds()},
+                 task.diagnostics().communication_delay_microseconds(),
+                 task.diagnostics().data_delay_microseconds()},
       .ranks = task.has_train() ? task.train().hosts_size() : spec.resources().ranks(),
       .shard_group = spec.resources().shard_group(),
       .memory_limit = static_cast<int64_t>(spec.resources().memory_gib() * kGiB),
       .output_dir = spec.output().dir(),
       .checkpoint_every_steps = spec.output().checkpoint_every_steps(),
       .keep_checkpoints = spec.output().keep_checkpoints(),
+      .keep_best = spec.output().keep_best(),
       .export_overlay_dir = inputs.export_overlay_dir(),
-      .readme = [spec](const fs::path& dir, int step) { return Readme(spec, dir, step); },
+      .readme = [spec](const fs::path& dir, int step,
+                       bool adapter) { return Readme(spec, dir, step, adapter); },
       .first_traced_step = task.diagnostics().first_traced_step(),
       .last_traced_step = task.diagnostics().last_traced_step(),
       .trace_path = task.diagnostics().trace_path(),
@@ -130,6 +155,29 @@ v1::RankEvent::Started ToMessage(const StartRecord& start) {
   return message;
 }
 
+v1::Profile ToMessage(const Profile& profile) {
+  v1::Profile message;
+  const auto copy = [](const std::vector<Profile::Entry>& entries, auto* messages) {
+    for (const Profile::Entry& entry : entries) {
+      v1::Profile::Entry* added = messages->Add();
+      added->set_name(entry.name);
+      added->set_calls(entry.calls);
+      added->set_seconds(entry.seconds);
+    }
+  };
+  message.set_step(profile.step);
+  message.set_seconds(profile.seconds);
+  copy(profile.host_operations, message.mutable_host_operations());
+  copy(profile.gpu_kernels, message.mutable_gpu_kernels());
+  copy(profile.parts, message.mutable_parts());
+  message.set_largest_loss(profile.largest_loss);
+  message.set_advice(profile.advice);
+  message.mutable_rank_seconds()->Assign(profile.rank_seconds.begin(), profile.rank_seconds.end());
+  if (profile.lagging_rank) message.set_lagging_rank(*profile.lagging_rank);
+  message.set_trace_path(profile.trace_path);
+  return message;
+}
+
 v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks) {
   v1::Rehearsal message;
   message.set_device_name(rehearsal.device_name);
@@ -146,7 +194,8 @@ v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks) {
 v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v1::JobSpec spec) {
   v1::RankEvent::Planned planned;
   v1::TrainingPlan& message = *planned.mutable_plan();
-  message.set_parameters(inputs.source.layout().ParameterCount());
+  message.set_parameters(inputs.model.source.layout().ParameterCount());
+  message.set_trainable_parameters(inputs.model.layout.ParameterCount(/*trained_only=*/true));
   message.set_steps(inputs.batches.steps());
   message.set_packs(inputs.batches.packs());
   message.set_fill(inputs.batches.fill());
@@ -163,8 +212,13 @@ v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v
 
   v1::TrainingSpec& training = *spec.mutable_training();
   training.set_micro_batches_per_step(inputs.job.batches.micro_batches_per_step);
-  training.set_precision(inputs.job.dtype == DType::kBF16 ? v1::PRECISION_BF16
-                                                          : v1::PRECISION_FP32);
+  training.set_precision(inputs.job.model.fp8               ? v1::PRECISION_FP8
+                         : inputs.job.dtype == DType::kBF16 ? v1::PRECISION_BF16
+                                                            : v1::PRECISION_FP32);
+  if (const auto& lora = inputs.model.config.lora) {
+    spec.mutable_lora()->set_rank(static_cast<int32_t>(lora->rank));
+    spec.mutable_lora()->set_alpha(lora->alpha);
+  }
   *planned.mutable_spec() = std::move(spec);
   return planned;
 }

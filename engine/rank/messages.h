@@ -14,6 +14,7 @@ Job JobOf(const v1::RankTask& task);
 
 v1::StepMetrics ToMessage(const StepRecord& step);
 v1::RankEvent::Started ToMessage(const StartRecord& start);
+v1::Profile ToMessage(const Profile& profile);
 v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks);
 v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v1::JobSpec spec);
 

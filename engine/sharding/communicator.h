@@ -31,6 +31,8 @@ class Communicator {
   virtual void ReduceScatter(Tensor whole, Write write, Tensor shard) = 0;
   // Sums in place, in fp32 or fp64.
   virtual void AllReduce(Peers peers, Tensor values, Stream stream) = 0;
+  // On the compute stream, within the group, in place in fp32.
+  virtual void Maximise(Tensor values) = 0;
 
   // Throws if a collective that was queued has failed.
   virtual void Check() {}

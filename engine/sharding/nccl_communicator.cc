@@ -59,6 +59,12 @@ class NcclCommunicator final : public Communicator {
             "summing over ranks");
   }
 
+  void Maximise(Tensor values) override {
+    Require(ncclAllReduce(values.data, values.data, values.size(), ncclFloat32, ncclMax,
+                          Of(Peers::kGroup).get(), device_.stream(Stream::kCompute)),
+            "agreeing on scales");
+  }
+
   void Check() override {
     for (const auto& comm : comms_) {
       ncclResult_t result = ncclSuccess;

@@ -37,6 +37,7 @@ class RehearsalCommunicator final : public Communicator {
   }
 
   void AllReduce(Peers /*peers*/, Tensor /*values*/, Stream /*stream*/) override {}
+  void Maximise(Tensor /*values*/) override {}
   std::string Transport() override { return "none"; }
 
  private:

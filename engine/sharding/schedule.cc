@@ -16,6 +16,7 @@ struct Work {
 std::vector<Work> ListWork(const ScheduleShape& shape) {
   const int embedding = shape.layers;
   const int head = shape.tied ? embedding : embedding + 1;
+  const bool trains = shape.backward && !shape.frozen;
   std::vector<Work> work = {{{Action::kBegin}}};
   for (int round = 0; round < shape.rounds; ++round) {
     work.push_back({{Action::kEmbed, round, embedding, kTableBuffer}, true});
@@ -23,14 +24,13 @@ std::vector<Work> ListWork(const ScheduleShape& shape) {
       work.push_back({{Action::kForward, round, n, n % 2}, true});
     }
     // A tied head's gradient waits in its buffer for the embedding's.
-    work.push_back({{Action::kHead, round, head, kTableBuffer},
-                    true,
-                    shape.backward,
-                    shape.backward && !shape.tied});
+    work.push_back(
+        {{Action::kHead, round, head, kTableBuffer}, true, trains, trains && !shape.tied});
     if (!shape.backward) continue;
     for (int n = shape.layers - 1; n >= 0; --n) {
-      work.push_back({{Action::kBackward, round, n, n % 2}, true, true, true});
+      work.push_back({{Action::kBackward, round, n, n % 2}, true, trains, trains});
     }
+    if (!trains) continue;
     work.push_back({{Action::kEmbedBackward, round, embedding, kTableBuffer}, false, true, true});
   }
   return work;

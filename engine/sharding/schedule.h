@@ -42,6 +42,7 @@ struct ScheduleShape {
   bool tied = false;
   int rounds = 0;
   bool backward = true;
+  bool frozen = false;  // The sharded units have no gradients.
 };
 
 // Actions in the order that the host queues them. Each gather is queued as soon as its buffer is

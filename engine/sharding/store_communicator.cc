@@ -13,12 +13,12 @@ std::string_view Bytes(Tensor tensor) {
   return {tensor.as<char>(), static_cast<size_t>(tensor.bytes())};
 }
 
-template <typename T>
-void AddBytes(const std::string& bytes, T* sums) {
+template <typename T, typename Combine>
+void CombineBytes(const std::string& bytes, T* results, Combine combine) {
   for (size_t i = 0; i < bytes.size() / sizeof(T); ++i) {
     T value;
     std::memcpy(&value, bytes.data() + i * sizeof(T), sizeof(T));
-    sums[i] += value;
+    results[i] = combine(results[i], value);
   }
 }
 
@@ -44,6 +44,14 @@ class StoreCommunicator final : public Communicator {
     Sum(peers, [&](int) { return values; }, Write::kOverwrite, values);
   }
 
+  void Maximise(Tensor values) override {
+    AllToAll(
+        Peers::kGroup, [&](int) { return values; },
+        [&](int, int64_t first, const std::string& bytes) {
+          CombineBytes(bytes, values.as<float>() + first, std::ranges::max);
+        });
+  }
+
   std::string Transport() override { return "TCP store"; }
 
  private:
@@ -55,9 +63,9 @@ class StoreCommunicator final : public Communicator {
       if (from == 0 && write == Write::kOverwrite) {
         std::ranges::copy(bytes, part.as<char>());
       } else if (sums.dtype == DType::kF64) {
-        AddBytes(bytes, part.as<double>());
+        CombineBytes(bytes, part.as<double>(), std::plus());
       } else {
-        AddBytes(bytes, part.as<float>());
+        CombineBytes(bytes, part.as<float>(), std::plus());
       }
     });
   }

@@ -27,10 +27,9 @@ struct Shard {
   int64_t capacity = 0;
 };
 
-// Every rank holds all of the small parameters.
 inline Shard ShardOf(const ParameterLayout& layout, int unit, const Topology& topology) {
   const int64_t size = layout.units[unit].size;
-  if (unit == layout.small_unit) return {0, size, size};
+  if (layout.Whole(unit)) return {0, size, size};
   const int64_t capacity = RoundUp(CeilDiv(size, topology.group), 128);
   const int64_t first = std::min(size, capacity * topology.shard());
   return {first, std::min(capacity, size - first), capacity};

@@ -12,6 +12,7 @@
 #include "engine/memory/planner.h"
 #include "engine/model/decoder.h"
 #include "engine/sharding/communicator.h"
+#include "engine/train/waits.h"
 
 namespace temper {
 
@@ -20,6 +21,15 @@ struct EngineOptions {
   // The longest random stall before each piece of a stream's work, to test the schedule's waits.
   int compute_delay_microseconds = 0;
   int communication_delay_microseconds = 0;
+  // A stall before each pack, to test what is reported of slow input.
+  int data_delay_microseconds = 0;
+};
+
+// What any one rank can make all do at a step's end.
+struct Votes {
+  bool stop = false;
+  bool save = false;
+  bool trace = false;
 };
 
 // This rank's share of a step. Every rank has the same `rounds` and `targets`.
@@ -28,17 +38,15 @@ struct StepWork {
   // The pack for a round, if this rank has one.
   std::function<std::optional<Pack>(int round)> pack;
   int64_t targets = 0;  // Over all ranks.
-  // Whether this rank wants all to stop, asked as late in the step as can be, or to save.
-  std::function<bool()> wants_stop = [] { return false; };
-  bool wants_save = false;
+  // This rank's, asked for as late in the step as can be.
+  std::function<Votes()> votes = [] { return Votes(); };
 };
 
 // The same on every rank.
 struct StepResult {
   double loss = 0;
   double grad_norm = 0;
-  bool stop = false;
-  bool save = false;
+  Votes votes;
 };
 
 class Engine {
@@ -59,18 +67,26 @@ class Engine {
   const Topology& topology() const { return topology_; }
   Device& device() { return device_; }
   Ops& ops() { return *ops_; }
+  WaitClock& waits() { return waits_; }
   // The state of one piece of this rank's shards.
   AdamState StateOf(const Piece& piece) const;
 
  private:
+  void QuantiseWeights();
   void RunPasses(const StepWork& work, bool backward);
+  void Follow(const Action& action, const Action& before);
+  std::optional<Pack> NextPack(const StepWork& work, int round);
   void Compute(const Action& action, const Pack* pack, float scale, bool backward);
   void Communicate(const Action& action, bool last_round);
+  void SumOverRanks(Tensor values);
   void Update(const AdamStep& adam);
   StepResult ReadTotals(const StepWork& work);
 
   // The whole unit, where the action finds or leaves it.
   Tensor Weights(const Action& action) const;
+  Factor LayerWeights(const Action& action) const;
+  // This rank's part of a unit's weights, in the form that the model computes with.
+  Tensor ShardOfWeights(int unit) const;
   Tensor Gradients(const Action& action) const;
   Tensor Totals(Total first, int count = 1) const { return memory_.totals.Cols(first, count); }
 
@@ -83,6 +99,8 @@ class Engine {
   const RankMemory memory_;
   const std::unique_ptr<Ops> ops_;
   Decoder decoder_;
+  WaitClock waits_;
+  bool quantised_ = false;  // Since the weights last changed.
   std::minstd_rand delays_;
 };
 

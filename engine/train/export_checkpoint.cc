@@ -27,16 +27,25 @@ int ChooseStep(const OutputFolder& folder, int wanted) {
 
 }  // namespace
 
+void StageAdapter(const Job& job, const JobModel& model, CheckpointReader& checkpoint,
+                  const fs::path& staged, const fs::path& dir) {
+  ExportAdapterCompanions(model.source, job.export_overlay_dir,
+                          job.readme(dir, checkpoint.manifest().step, true), staged);
+  ExportAdapter(model.source, model.settings.name, model.config, checkpoint, staged);
+}
+
 Exported ExportCheckpoint(const Job& job, int step, fs::path dir) {
   const OutputFolder folder(job.output_dir);
   step = ChooseStep(folder, step);
-  dir = dir.empty() ? folder.dir() / std::format("model-step-{}", step) : OutputFolder(dir).dir();
+  const JobModel model(job.model, job.batches.tokens_per_micro_batch);
+  const bool adapter = !model.ExportsModel();
+  dir = dir.empty() ? folder.dir() / std::format("{}-step-{}", adapter ? "adapter" : "model", step)
+                    : OutputFolder(dir).dir();
   if (fs::exists(dir)) throw JobError("", dir.string() + " exists already; choose a new folder");
 
-  const SourceModel source(job.model_dir, job.random_init);
   const fs::path checkpoint_dir = folder.CheckpointDir(step);
   CheckpointReader checkpoint(checkpoint_dir);
-  JobIdentity identity = ModelIdentity(source);
+  JobIdentity identity = model.Identity();
   identity.insert(checkpoint.manifest().job.begin(), checkpoint.manifest().job.end());
   RequireSameJob(identity, checkpoint.manifest().job, checkpoint_dir);
   for (const Manifest::Part& part : checkpoint.manifest().parts) VerifyPart(checkpoint_dir, part);
@@ -45,14 +54,18 @@ Exported ExportCheckpoint(const Job& job, int step, fs::path dir) {
       dir.parent_path() / std::format(".{}.partial-{}", dir.filename().string(), getpid());
   fs::create_directories(staged);
   try {
-    ExportWeights(source, checkpoint, staged, 0, 1);
-    ExportOtherFiles(source, job.export_overlay_dir, job.readme(dir, step), staged);
+    if (adapter) {
+      StageAdapter(job, model, checkpoint, staged, dir);
+    } else {
+      ExportWeights(model.source, model.config, checkpoint, staged, 0, 1);
+      ExportOtherFiles(model.source, job.export_overlay_dir, job.readme(dir, step, false), staged);
+    }
     Publish(staged, dir);
   } catch (...) {
     fs::remove_all(staged);
     throw;
   }
-  return {step, dir};
+  return {step, dir, adapter};
 }
 
 }  // namespace temper

@@ -20,6 +20,10 @@ Job Resolved(Job job) {
                    "the GPU's kernels compute in bf16; use training.precision: bf16, or "
                    "resources.device: cpu for fp32");
   }
+  if (job.eval_dir.empty() && (job.keep_best || job.early_stop_patience > 0)) {
+    const std::string field = job.keep_best ? "output.keep_best" : "training.early_stop_patience";
+    throw JobError(field, field + " needs evaluations; set data.eval or data.eval_fraction");
+  }
   if (job.batches.micro_batches_per_step > 0) return job;
   const OutputFolder folder(job.output_dir);
   const std::optional<JobRecord> record = folder.HoldsResults() ? folder.Record() : std::nullopt;
@@ -28,13 +32,8 @@ Job Resolved(Job job) {
   return job;
 }
 
-ModelConfig WithRowLength(ModelConfig config, int64_t tokens) {
-  config.shape.max_tokens = tokens;
-  return config;
-}
-
 // Ranks, precision and recomputation are left out: a job may resume with others.
-JobIdentity IdentityOf(const Job& job, const SourceModel& source) {
+JobIdentity IdentityOf(const Job& job, const JobModel& model) {
   const auto text = [](auto value) { return std::format("{}", value); };
   const AdamStep& adam = job.optimizer.adam;
   constexpr std::array kSchedules = {"cosine", "linear", "constant"};
@@ -54,31 +53,30 @@ JobIdentity IdentityOf(const Job& job, const SourceModel& source) {
       {"optimizer.beta2", text(adam.beta2)},
       {"optimizer.epsilon", text(adam.epsilon)},
       {"optimizer.max_grad_norm", text(adam.max_grad_norm)},
+      {"output.keep_best", text(job.keep_best)},
+      {"data.eval", job.keep_best || job.early_stop_patience > 0
+                        ? "examples with the hash " + job.eval_fingerprint
+                        : "without effect on the result"},
   };
-  identity.merge(ModelIdentity(source));
+  identity.merge(model.Identity());
   return identity;
 }
 
 }  // namespace
 
-JobIdentity ModelIdentity(const SourceModel& source) {
-  return {{"model.source", "a model with the hash " + source.Fingerprint()},
-          {"model.random_init", std::format("{}", source.random_init())}};
-}
-
 JobInputs::JobInputs(Job given)
-    : source(given.model_dir, given.random_init),
+    : model(given.model, given.batches.tokens_per_micro_batch),
       job(Resolved(std::move(given))),
-      config(WithRowLength(source.config(), job.batches.tokens_per_micro_batch)),
       train(job.train_dir),
       eval(job.eval_dir.empty() ? std::nullopt : std::optional<Dataset>(job.eval_dir)),
       batches(train, job.batches),
-      identity(IdentityOf(job, source)) {
-  if (eval) RequirePackable(*eval, config.shape.max_tokens, "data.eval");
+      identity(IdentityOf(job, model)) {
+  if (eval) RequirePackable(*eval, model.config.shape.max_tokens, "data.eval");
 }
 
-MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host, const Device* device) const {
-  MemoryRequest request{.config = config,
+MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host,
+                                 const Device* device) const {
+  MemoryRequest request{.config = model.config,
                         .dtype = job.dtype,
                         .gpu = job.gpu,
                         .recompute = job.recompute,
@@ -91,7 +89,8 @@ MemoryRequest JobInputs::Request(int64_t device_bytes, int ranks_per_host, const
   }
   if (job.gpu) {
     request.ops_memory = [device, deterministic = job.engine.deterministic](const OpsShape& shape) {
-      return device != nullptr ? device->MemoryOfOps(shape, deterministic) : CudaOpsMemory(shape, deterministic);
+      return device != nullptr ? device->MemoryOfOps(shape, deterministic)
+                               : CudaOpsMemory(shape, deterministic);
     };
   }
   return request;

@@ -7,23 +7,24 @@
 #include <string>
 
 #include "engine/checkpoint/manifest.h"
-#include "engine/checkpoint/source_model.h"
 #include "engine/data/batches.h"
 #include "engine/memory/planner.h"
 #include "engine/optim/settings.h"
 #include "engine/train/engine.h"
+#include "engine/train/job_model.h"
 
 namespace temper {
 
 // A job's spec and prepared inputs, as the engine needs them.
 struct Job {
   std::string id;
-  fs::path model_dir;
-  bool random_init = false;
+  ModelSettings model;
   fs::path train_dir;
   std::string train_fingerprint;
   fs::path eval_dir;  // Empty: no evaluation.
+  std::string eval_fingerprint;
   int eval_every_steps = 0;
+  int early_stop_patience = 0;
 
   BatchSettings batches;
   OptimizerSettings optimizer;
@@ -38,9 +39,10 @@ struct Job {
   fs::path output_dir;
   int checkpoint_every_steps = 0;
   int keep_checkpoints = 0;
+  bool keep_best = false;
   fs::path export_overlay_dir;
-  // The README of a model exported into a folder at a step.
-  std::function<std::string(const fs::path&, int)> readme;
+  // The README of a model or an adapter that is exported into a folder at a step.
+  std::function<std::string(const fs::path& dir, int step, bool adapter)> readme;
 
   int first_traced_step = 0;
   int last_traced_step = 0;
@@ -55,19 +57,16 @@ class JobInputs {
 
   // For a device of this size (0: any), with this many ranks on each host. Without the device
   // itself, the request allows for the kernels that need the most memory.
-  MemoryRequest Request(int64_t device_bytes, int ranks_per_host, const Device* device = nullptr) const;
+  MemoryRequest Request(int64_t device_bytes, int ranks_per_host,
+                        const Device* device = nullptr) const;
 
-  const SourceModel source;
+  const JobModel model;
   const Job job;
-  const ModelConfig config;  // With the job's row length.
   const Dataset train;
   const std::optional<Dataset> eval;
   Batches batches;
   const JobIdentity identity;
 };
-
-// The part of a job's identity that names its source model.
-JobIdentity ModelIdentity(const SourceModel& source);
 
 }  // namespace temper
 

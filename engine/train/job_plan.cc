@@ -4,7 +4,7 @@
 #include <format>
 #include <vector>
 
-#include "engine/checkpoint/output_folder.h"
+#include "engine/core/error.h"
 #include "engine/core/units.h"
 
 namespace temper {
@@ -18,23 +18,36 @@ int64_t DiskNeeded(int64_t checkpoint_bytes, int64_t model_bytes, int existing, 
   return std::max(while_saving * checkpoint_bytes, at_the_end * checkpoint_bytes + model_bytes);
 }
 
+bool HoldsAllResults(const OutputFolder& folder, const JobModel& model) {
+  return (!model.ExportsModel() || fs::exists(folder.ModelDir())) &&
+         (!model.config.lora || fs::exists(folder.AdapterDir()));
+}
+
 DiskPlan PlanDisk(const JobInputs& inputs) {
   const Job& job = inputs.job;
   const OutputFolder folder(job.output_dir);
-  DiskPlan disk{.checkpoint_bytes = inputs.source.layout().ParameterCount() * kFieldCount * 4,
-                .model_bytes = inputs.source.WeightBytes(),
+  const JobModel& model = inputs.model;
+  const int64_t trained_bytes = 4 * model.layout.ParameterCount(/*trained_only=*/true);
+  DiskPlan disk{.checkpoint_bytes = trained_bytes * kFieldCount,
+                .model_bytes = (model.ExportsModel() ? model.source.WeightBytes() : 0) +
+                               (model.config.lora ? trained_bytes : 0),
                 .free_bytes = folder.FreeBytes()};
-  if (fs::exists(folder.ModelDir())) return disk;
+  if (HoldsAllResults(folder, model)) return disk;
 
   const std::vector<int> existing = folder.CheckpointSteps();
   const auto needed = [&](int saves) {
     return DiskNeeded(disk.checkpoint_bytes, disk.model_bytes, static_cast<int>(existing.size()),
-                      saves, std::max(job.keep_checkpoints, 1));
+                      saves, std::max(job.keep_checkpoints, 1) + (job.keep_best ? 1 : 0));
   };
   const int done = existing.empty() ? 0 : existing.front();
   const int steps = inputs.batches.steps();
   const int every = job.checkpoint_every_steps > 0 ? job.checkpoint_every_steps : steps;
-  disk.needed_bytes = needed(done >= steps ? 0 : (steps - 1) / every - done / every + 1);
+  const auto before_the_end = [&](int period) { return (steps - 1) / period - done / period; };
+  // Any evaluation may be the best so far.
+  const int evaluations =
+      job.eval_every_steps > 0 ? before_the_end(job.eval_every_steps) : job.batches.epochs - 1;
+  disk.needed_bytes =
+      needed(done >= steps ? 0 : before_the_end(every) + (job.keep_best ? evaluations : 0) + 1);
   if (!disk.fits()) {
     disk.warning = std::format(
         "{} has {} free, and the job's checkpoints of {} each and its model need {}; free some "
@@ -53,12 +66,18 @@ DiskPlan PlanDisk(const JobInputs& inputs) {
 JobPlan PlanJob(const JobInputs& inputs, int64_t device_bytes, int ranks_per_host) {
   const Job& job = inputs.job;
   const OutputFolder folder(job.output_dir);
+  // The portable operations only imitate FP8, slowly, as a reference for the kernels.
+  if (job.model.fp8 && !job.gpu) {
+    throw JobError("training.precision",
+                   "training.precision: fp8 needs a Hopper or newer GPU, and this job would run on "
+                   "the CPU; use auto");
+  }
   folder.RequireUsableBy(inputs.identity);
   const MemoryRequest request = inputs.Request(device_bytes, ranks_per_host);
   JobPlan plan{PlanMemory(request), MinimumMemory(request), PlanDisk(inputs)};
   const auto rounds = static_cast<int>(CeilDiv(job.batches.micro_batches_per_step, job.ranks));
   plan.bytes_sent_per_step =
-      BytesSentPerStep(inputs.config, job.dtype, {0, job.ranks, plan.memory.group}, rounds);
+      BytesSentPerStep(inputs.model.config, job.dtype, {0, job.ranks, plan.memory.group}, rounds);
   if (const auto steps = folder.CheckpointSteps(); !steps.empty()) plan.resume_step = steps.front();
   return plan;
 }

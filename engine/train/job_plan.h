@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/checkpoint/output_folder.h"
 #include "engine/train/job.h"
 
 namespace temper {
@@ -24,6 +25,9 @@ struct DiskPlan {
 // A checkpoint is deleted only after its successor is published.
 int64_t DiskNeeded(int64_t checkpoint_bytes, int64_t model_bytes, int existing, int saves,
                    int keep);
+
+// Whether the job has nothing left to do.
+bool HoldsAllResults(const OutputFolder& folder, const JobModel& model);
 
 DiskPlan PlanDisk(const JobInputs& inputs);
 

@@ -5,16 +5,15 @@
 #include <cstdint>
 
 #include "engine/checkpoint/manifest.h"
-#include "engine/checkpoint/source_model.h"
 #include "engine/train/engine.h"
+#include "engine/train/job_model.h"
 
 namespace temper {
 
-// With SourceModel::random_init, draws the weights as transformers would, and the same ones for
-// any number of ranks.
-void LoadSource(const SourceModel& source, uint32_t seed, Engine& engine);
-
-void LoadCheckpoint(CheckpointReader& checkpoint, Engine& engine);
+// What is trained comes from `checkpoint` unless that is null, and the rest from the source.
+// Weights that have no file are drawn as transformers and PEFT would, the same for any number of
+// ranks.
+void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoint, Engine& engine);
 
 }  // namespace temper
 

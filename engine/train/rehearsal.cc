@@ -20,9 +20,9 @@ Rehearsal Rehearse(const JobInputs& inputs, int timed_steps, Supervisor& supervi
                    .memory = PlanMemory(inputs.Request(device->MemoryLimit(), 0, device.get())),
                    .timed_steps = timed_steps};
   const auto communicator = job.ranks > 1 ? MakeRehearsalCommunicator(*device) : nullptr;
-  Engine engine(inputs.config, inputs.source.layout(), result.memory,
+  Engine engine(inputs.model.config, inputs.model.layout, result.memory,
                 {0, job.ranks, result.memory.group}, job.engine, *device, communicator.get());
-  LoadSource(inputs.source, job.batches.seed, engine);
+  LoadState(inputs.model, job.batches.seed, nullptr, engine);
   supervisor.Started({.device_name = result.device_name, .memory = result.memory, .steps = steps});
 
   // Each batch is one rank's share of a step, and the data repeats if it is short.

@@ -16,11 +16,11 @@
 namespace temper {
 namespace {
 
-// Every rank holds the small parameters, and rank 0 saves them.
+// Every rank holds the small parameters and the adapters, and rank 0 saves them.
 std::vector<Piece> SavedPieces(const ParameterLayout& layout, const Topology& topology) {
   std::vector<Piece> pieces = PiecesOf(layout, topology);
   std::erase_if(pieces, [&](const Piece& piece) {
-    return piece.unit == layout.small_unit && topology.rank != 0;
+    return !layout.units[piece.unit].trained || (layout.Whole(piece.unit) && topology.rank != 0);
   });
   return pieces;
 }
@@ -59,26 +59,29 @@ struct Saver::Snapshot {
 };
 
 Saver::Saver(Engine& engine, Options options) : engine_(engine), options_(std::move(options)) {
-  if (engine.topology().sharded()) store_ = Store::Connect(options_.store_address);
+  if (writers() > 1) store_ = Store::Connect(options_.store_address);
 }
+
+int Saver::writers() const { return engine_.layout().frozen() ? 1 : engine_.topology().group; }
 
 Saver::~Saver() {
   abandoned_ = true;
   if (pending_.valid()) pending_.wait();
 }
 
-void Saver::Start(int step) {
+void Saver::Start(int step, const EvalHistory& evals) {
   Wait();
-  if (engine_.topology().replica() != 0) return;
+  if (engine_.topology().rank >= writers()) return;
   auto snapshot = std::make_unique<Snapshot>(engine_);
-  pending_ = std::async(std::launch::async, [this, step, snapshot = std::move(snapshot)]() mutable {
-    try {
-      Save(step, *std::exchange(snapshot, nullptr));
-    } catch (const std::system_error& error) {
-      throw std::runtime_error(
-          std::format("cannot save the checkpoint of step {}: {}", step, error.what()));
-    }
-  });
+  pending_ =
+      std::async(std::launch::async, [this, step, evals, snapshot = std::move(snapshot)]() mutable {
+        try {
+          Save(step, evals, *std::exchange(snapshot, nullptr));
+        } catch (const std::system_error& error) {
+          throw std::runtime_error(
+              std::format("cannot save the checkpoint of step {}: {}", step, error.what()));
+        }
+      });
 }
 
 void Saver::Check() {
@@ -91,20 +94,21 @@ void Saver::Wait() {
   if (pending_.valid()) pending_.get();
 }
 
-void Saver::Save(int step, const Snapshot& snapshot) {
+void Saver::Save(int step, const EvalHistory& evals, const Snapshot& snapshot) {
   const Topology& topology = engine_.topology();
   const fs::path staged = options_.attempt_dir / std::format("step-{}", step);
   fs::create_directory(staged);
-  Manifest manifest{step, options_.job, {WritePart(staged, snapshot)}};
+  Manifest manifest{step, options_.job, {WritePart(staged, snapshot)}, evals};
   if (topology.rank != 0) {
     const Manifest::Part& part = manifest.parts.front();
     return store_->Set(PartKey(step, topology.rank),
                        std::format("{} {}", part.bytes, part.checksum));
   }
-  for (int rank = 1; rank < topology.group; ++rank) manifest.parts.push_back(AwaitPart(step, rank));
+  for (int rank = 1; rank < writers(); ++rank) manifest.parts.push_back(AwaitPart(step, rank));
   WriteManifest(staged, manifest);
   options_.attempt->SyncMetrics();
-  options_.attempt->PublishCheckpoint(staged, step, options_.keep);
+  options_.attempt->PublishCheckpoint(staged, step, options_.keep,
+                                      options_.keep_best ? evals.best_step : 0);
   int64_t bytes = 0;
   for (const Manifest::Part& part : manifest.parts) bytes += part.bytes;
   options_.published(step, bytes);

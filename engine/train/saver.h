@@ -15,12 +15,14 @@
 namespace temper {
 
 // Writes checkpoints in the background, one at a time. Every rank has one and saves at the same
-// steps. The first group's ranks write a file each, and rank 0 publishes once all are on disk.
+// steps. The ranks that share one copy of the trained state write a file each, and rank 0 publishes
+// once all are on disk.
 class Saver {
  public:
   struct Options {
     JobIdentity job;
     int keep = 0;
+    bool keep_best = false;
     fs::path attempt_dir;
     const Attempt* attempt = nullptr;  // Rank 0's.
     std::string store_address;         // Empty with one rank.
@@ -35,7 +37,7 @@ class Saver {
   ~Saver();
 
   // Waits for the save before, copies the state to host memory, and returns.
-  void Start(int step);
+  void Start(int step, const EvalHistory& evals);
   // Both throw if a save has failed.
   void Check();
   void Wait();
@@ -43,7 +45,8 @@ class Saver {
  private:
   struct Snapshot;
 
-  void Save(int step, const Snapshot& snapshot);
+  int writers() const;
+  void Save(int step, const EvalHistory& evals, const Snapshot& snapshot);
   Manifest::Part WritePart(const fs::path& dir, const Snapshot& snapshot) const;
   Manifest::Part AwaitPart(int step, int rank);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <format>
+#include <functional>
 #include <utility>
 
 #include "engine/core/error.h"
@@ -10,6 +11,14 @@
 #include "engine/device/trace.h"
 
 namespace temper {
+namespace {
+
+[[noreturn]] void ThrowNotFinite(bool untrained, const std::string& what) {
+  if (untrained) throw JobError("model.source", what + "; check the source model's weights");
+  throw JobError("optimizer.learning_rate", what + "; try a lower optimizer.learning_rate");
+}
+
+}  // namespace
 
 std::unique_ptr<Device> OpenDevice(const Job& job, int gpu_index, int sharers) {
   if (job.gpu) return std::make_unique<CudaDevice>(gpu_index);
@@ -29,8 +38,14 @@ Stepper::Stepper(const JobInputs& inputs, const MemoryPlan& plan, Engine& engine
   RestartClock();
 }
 
+void Stepper::RestartClock() {
+  last_end_ = std::chrono::steady_clock::now();
+  engine_.waits().IdleOn(kOnHost);
+  last_waits_ = engine_.waits().totals();
+}
+
 StepWork Stepper::Deal(const Dataset& data, const Batch& batch) const {
-  const OpsShape& shape = inputs_.config.shape;
+  const OpsShape& shape = inputs_.model.config.shape;
   // A GPU's rows have one length, for which its products are planned. A CPU skips most padding.
   const int64_t multiple = inputs_.job.gpu ? shape.max_tokens : 8;
   return {.rounds = static_cast<int>(CeilDiv(std::ssize(batch.packs), ranks_)),
@@ -45,19 +60,18 @@ StepWork Stepper::Deal(const Dataset& data, const Batch& batch) const {
 Stepper::Outcome Stepper::Train(const Batch& batch, const AdamStep& adam, bool wants_save) {
   const Job& job = inputs_.job;
   StepWork work = Deal(inputs_.train, batch);
-  work.wants_stop = [this] { return supervisor_.PauseRequested(); };
-  work.wants_save = wants_save;
-  if (job.gpu && adam.step == job.first_traced_step) StartGpuTrace();
+  work.votes = [&] {
+    return Votes{supervisor_.PauseRequested(), wants_save, supervisor_.TakeTraceRequest()};
+  };
+  if (adam.step == job.first_traced_step) StartTrace(job.gpu);
   const StepResult result = engine_.Train(work, adam);
-  if (job.gpu && adam.step == job.last_traced_step) FinishGpuTrace(job.trace_path);
+  if (adam.step == job.last_traced_step) FinishTrace(job.trace_path);
   const auto start = std::exchange(last_end_, std::chrono::steady_clock::now());
 
   if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) {
-    throw JobError(adam.step == 1 ? "model.source" : "optimizer.learning_rate",
-                   std::format("step {} is not finite: the loss is {} and the gradient norm {}; {}",
-                               adam.step, result.loss, result.grad_norm,
-                               adam.step == 1 ? "check the source model's weights"
-                                              : "try a lower optimizer.learning_rate"));
+    ThrowNotFinite(adam.step == 1,
+                   std::format("step {} is not finite: the loss is {} and the gradient norm {}",
+                               adam.step, result.loss, result.grad_norm));
   }
   StepRecord record{
       .step = static_cast<int>(adam.step),
@@ -71,17 +85,20 @@ Stepper::Outcome Stepper::Train(const Batch& batch, const AdamStep& adam, bool w
               static_cast<double>(std::ssize(batch.packs) * job.batches.tokens_per_micro_batch),
       .seconds = std::chrono::duration<double>(last_end_ - start).count()};
   if (const auto peak = engine_.device().PeakFlops()) {
-    record.mfu = ModelFlops(inputs_.config, batch.tokens, batch.squared_lengths) /
+    record.mfu = ModelFlops(inputs_.model.config, batch.tokens, batch.squared_lengths) /
                  (record.seconds * *peak * ranks_);
   }
   // Libraries take their memory in the first step, and asking the driver is slow.
   if (steps_run_++ % 100 == 0) ReportMemory();
-  return {record, result.stop, result.save};
+  WaitSeconds waits = engine_.waits().totals();
+  supervisor_.Waited(waits);
+  std::ranges::transform(waits, std::exchange(last_waits_, waits), waits.begin(), std::minus());
+  return {record, result.votes, waits};
 }
 
-double Stepper::Evaluate() {
+double Stepper::Evaluate(int step) {
   const Dataset& data = *inputs_.eval;
-  const Packs packs = PackEpoch(data.lengths(), inputs_.config.shape.max_tokens, 0, 0);
+  const Packs packs = PackEpoch(data.lengths(), inputs_.model.config.shape.max_tokens, 0, 0);
   // A few rounds at a time keep the schedule short.
   const int64_t most = int64_t{8} * ranks_;
   double sum = 0;
@@ -91,6 +108,9 @@ double Stepper::Evaluate() {
         data, {packs.begin() + first, packs.begin() + std::min(first + most, std::ssize(packs))});
     sum += engine_.Evaluate(Deal(data, batch)) * static_cast<double>(batch.targets);
     targets += batch.targets;
+  }
+  if (!std::isfinite(sum)) {
+    ThrowNotFinite(step == 0, std::format("the evaluation loss at step {} is not finite", step));
   }
   return sum / static_cast<double>(targets);
 }

@@ -21,17 +21,18 @@ class Stepper {
 
   struct Outcome {
     StepRecord record;
-    bool stop;
-    bool save;
+    Votes votes;
+    WaitSeconds waits;  // In this step.
   };
   // Throws a JobError if the loss or the gradient is not finite.
   Outcome Train(const Batch& batch, const AdamStep& adam, bool wants_save);
 
-  // The mean loss over all of the job's evaluation targets.
-  double Evaluate();
+  // The mean loss over all of the job's evaluation targets, after `step` steps. Throws as Train
+  // does.
+  double Evaluate(int step);
 
-  // A step's time runs from the end of the one before, or from here.
-  void RestartClock() { last_end_ = std::chrono::steady_clock::now(); }
+  // A step's time and waits run from the end of the one before, or from here.
+  void RestartClock();
 
  private:
   StepWork Deal(const Dataset& data, const Batch& batch) const;
@@ -45,6 +46,7 @@ class Stepper {
   const int ranks_;
   int steps_run_ = 0;
   std::chrono::steady_clock::time_point last_end_;
+  WaitSeconds last_waits_{};
 };
 
 }  // namespace temper

@@ -7,6 +7,7 @@
 
 #include "engine/core/file.h"
 #include "engine/memory/planner.h"
+#include "engine/train/profile.h"
 
 namespace temper {
 
@@ -47,11 +48,16 @@ class Supervisor {
   virtual void Listening(const std::string& address) = 0;
   virtual std::string AwaitAddress() = 0;
   virtual bool PauseRequested() = 0;
+  // True once for each request.
+  virtual bool TakeTraceRequest() = 0;
 
   virtual void Entered(Phase phase) = 0;
   virtual void Measured(const PoolBytes& memory) = 0;
   virtual void Started(const StartRecord& start) = 0;
   virtual void Stepped(const StepRecord& step) = 0;
+  virtual void EvaluatedAtStart(double loss) = 0;
+  virtual void Waited(const WaitSeconds& totals) = 0;
+  virtual void Profiled(const Profile& profile) = 0;
   virtual void Saved(int step, const fs::path& dir, int64_t bytes) = 0;
   virtual void Warn(const std::string& message) = 0;
 };

@@ -9,9 +9,10 @@
 #include "engine/checkpoint/export.h"
 #include "engine/core/error.h"
 #include "engine/device/cuda_device.h"
+#include "engine/device/trace.h"
+#include "engine/train/export_checkpoint.h"
 #include "engine/train/job_plan.h"
 #include "engine/train/load.h"
-#include "engine/train/stepper.h"
 
 namespace temper {
 namespace {
@@ -56,22 +57,34 @@ Trainer::Trainer(Job job, Placement placement, Supervisor& supervisor)
       record_{job_.id, placement_.attempt, inputs_.identity} {}
 
 TrainingResult Trainer::Run() {
-  const int steps = inputs_.batches.steps();
+  const JobModel& model = inputs_.model;
   Join();
   Claim();
-  int done = steps;
-  if (FromLeader(fs::exists(folder_.ModelDir()) ? "done" : "").empty()) {
+  const bool complete = !FromLeader(HoldsAllResults(folder_, model) ? "yes" : "").empty();
+  if (complete) {
+    done_ = inputs_.batches.steps();
+    if (leads()) {
+      supervisor_.Warn(folder_.dir().string() +
+                       " already holds this job's model; nothing was trained");
+    }
+  } else {
     Allocate();
-    done = Load();
-    Announce(done);
-    done = Train(done);
-    if (done == steps) Export(done);
-  } else if (leads()) {
-    supervisor_.Warn(folder_.dir().string() +
-                     " already holds this job's model; nothing was trained");
+    Load();
+    Announce();
+    Train();
+    if (Finished()) Export();
   }
   Leave();
-  return {done, done == steps ? folder_.ModelDir() : fs::path()};
+  if (!Finished()) return {.step = done_, .paused = true};
+  return {.step = done_,
+          .stopped_early = done_ < inputs_.batches.steps(),
+          .exported_step = complete ? 0 : ExportedStep(),
+          .model_dir = model.ExportsModel() ? folder_.ModelDir() : fs::path(),
+          .adapter_dir = model.config.lora ? folder_.AdapterDir() : fs::path()};
+}
+
+bool Trainer::OutOfPatience() const {
+  return job_.early_stop_patience > 0 && evals_.since_best >= job_.early_stop_patience;
 }
 
 void Trainer::Abandon() {
@@ -118,10 +131,11 @@ void Trainer::Allocate() {
                  : MakeStoreCommunicator(topology, *store_);
   }
   supervisor_.Entered(Phase::kLoading);
-  engine_.emplace(inputs_.config, inputs_.source.layout(), plan_, topology, job_.engine, *device_,
-                  communicator_.get());
+  engine_.emplace(inputs_.model.config, inputs_.model.layout, plan_, topology, job_.engine,
+                  *device_, communicator_.get());
   saver_.emplace(*engine_, Saver::Options{.job = inputs_.identity,
                                           .keep = job_.keep_checkpoints,
+                                          .keep_best = job_.keep_best,
                                           .attempt_dir = folder_.AttemptDir(record_),
                                           .attempt = attempt_ ? &*attempt_ : nullptr,
                                           .store_address = store_ ? store_->address() : "",
@@ -151,7 +165,7 @@ std::optional<std::string> Trainer::DamageOf(const fs::path& checkpoint) {
   return std::nullopt;
 }
 
-int Trainer::Load() {
+void Trainer::Load() {
   const auto steps =
       nlohmann::json::parse(FromLeader(nlohmann::json(folder_.CheckpointSteps()).dump()));
   for (const int step : steps) {
@@ -163,17 +177,17 @@ int Trainer::Load() {
       continue;
     }
     CheckpointReader reader(dir);
-    LoadCheckpoint(reader, *engine_);
-    return reader.manifest().step;
+    done_ = reader.manifest().step;
+    evals_ = reader.manifest().evals;
+    return LoadState(inputs_.model, job_.batches.seed, &reader, *engine_);
   }
-  LoadSource(inputs_.source, job_.batches.seed, *engine_);
-  return 0;
+  LoadState(inputs_.model, job_.batches.seed, nullptr, *engine_);
 }
 
-void Trainer::Announce(int done) {
+void Trainer::Announce() {
   StartRecord start{.device_name = device_->Name(),
                     .memory = plan_,
-                    .resumed_step = done,
+                    .resumed_step = done_,
                     .steps = inputs_.batches.steps()};
   if (communicator_) {
     start.gather_bytes_per_second = engine_->MeasureGather();
@@ -188,59 +202,129 @@ void Trainer::Announce(int done) {
           "RoCE; check the workers' RDMA devices and NCCL_* settings");
     }
   }
-  if (leads()) attempt_->StartMetricsAfter(done);
+  if (leads()) attempt_->StartMetricsAfter(done_);
   supervisor_.Started(start);
 }
 
-int Trainer::Train(int done) {
+void Trainer::Train() {
   const int steps = inputs_.batches.steps();
   Stepper stepper(inputs_, plan_, *engine_, supervisor_, placement_.rank, job_.ranks);
+  const auto evaluate = [&] {
+    supervisor_.Entered(Phase::kEvaluating);
+    const double loss = stepper.Evaluate(done_);
+    stepper.RestartClock();
+    return loss;
+  };
+  if (inputs_.eval && done_ == 0) {
+    const double loss = evaluate();
+    if (leads()) {
+      attempt_->AppendMetrics(nlohmann::ordered_json{{"step", 0}, {"eval_loss", loss}}.dump());
+      supervisor_.EvaluatedAtStart(loss);
+    }
+  }
   auto last_save = std::chrono::steady_clock::now();
-  for (bool stop = false; done < steps && !stop;) {
+  for (Votes votes; !Finished() && !votes.stop;) {
     supervisor_.Entered(Phase::kTraining);
-    const int step = ++done;
+    const int step = ++done_;
     const auto every = [&](int period) { return period > 0 && step % period == 0; };
     const Batch batch = inputs_.batches.Step(step);
     const bool overdue = job_.checkpoint_every_steps == 0 &&
                          std::chrono::steady_clock::now() - last_save >= kSaveInterval;
-    Stepper::Outcome outcome = stepper.Train(batch, job_.optimizer.AtStep(step, steps), overdue);
-    stop = outcome.stop;
+    Stepper::Outcome outcome =
+        votes.trace ? TracedStep(stepper, batch, overdue)
+                    : stepper.Train(batch, job_.optimizer.AtStep(step, steps), overdue);
+    votes = outcome.votes;
 
+    bool best = false;
     if (inputs_.eval && (step == steps || every(job_.eval_every_steps) ||
                          (job_.eval_every_steps == 0 && batch.ends_epoch))) {
-      supervisor_.Entered(Phase::kEvaluating);
-      outcome.record.eval_loss = stepper.Evaluate();
-      stepper.RestartClock();
+      best = evals_.Add(step, outcome.record.eval_loss.emplace(evaluate()));
     }
     if (leads()) {
       attempt_->AppendMetrics(MetricsLine(outcome.record));
       supervisor_.Stepped(outcome.record);
     }
     saver_->Check();
-    if (stop || step == steps || outcome.save || every(job_.checkpoint_every_steps)) {
+    if (votes.stop || votes.save || Finished() || every(job_.checkpoint_every_steps) ||
+        (best && job_.keep_best)) {
       supervisor_.Entered(Phase::kSaving);
-      saver_->Start(step);
+      engine_->waits().IdleOn(kOnCheckpoint);
+      saver_->Start(step, evals_);
       last_save = std::chrono::steady_clock::now();
       stepper.RestartClock();
     }
   }
   saver_->Wait();
-  return done;
 }
 
-// From the last checkpoint, so that no rank needs another's memory.
-void Trainer::Export(int step) {
-  const fs::path staged = folder_.AttemptDir(record_) / "model";
-  if (leads()) fs::create_directory(staged);
-  FromAll("saved");
+// Only rank 0 traces. Starting and ending that takes a while, which the step's time leaves out.
+Stepper::Outcome Trainer::TracedStep(Stepper& stepper, const Batch& batch, bool wants_save) {
+  if (leads()) StartTrace(job_.gpu);
+  FromAll("tracing");
+  stepper.RestartClock();
+  const Stepper::Outcome outcome =
+      stepper.Train(batch, job_.optimizer.AtStep(done_, inputs_.batches.steps()), wants_save);
+  ProfileFacts facts{.step = done_,
+                     .seconds = outcome.record.seconds,
+                     .fill = outcome.record.fill,
+                     .waits = outcome.waits,
+                     .tokens_per_micro_batch = job_.batches.tokens_per_micro_batch,
+                     .recomputes_all = job_.recompute == Recompute::kAll};
+  const double worked = facts.seconds - facts.waits[kOnGather] - facts.waits[kOnReduce];
+  for (const std::string& seconds : FromAll(std::to_string(worked))) {
+    facts.rank_seconds.push_back(std::stod(seconds));
+  }
+  if (const auto peak = device_->PeakFlops()) {
+    facts.peak_product_seconds = ProductFlops(inputs_.model.config, batch.tokens) /
+                                 (*peak * (job_.model.fp8 ? 2 : 1) * job_.ranks);
+  }
+  // A profile is not worth failing the job for.
+  try {
+    if (leads()) {
+      const std::string name = std::format("step-{}.json", done_);
+      FinishTrace(attempt_->dir() / name);
+      Profile profile = AnalyseTrace(ReadFile(attempt_->dir() / name), facts);
+      profile.trace_path = attempt_->PublishResult(name, "profiles");
+      supervisor_.Profiled(profile);
+    }
+  } catch (const std::exception& error) {
+    supervisor_.Warn(std::format("cannot profile step {}: {}", done_, error.what()));
+  }
+  FromAll("traced");
+  stepper.RestartClock();
+  return outcome;
+}
+
+// From a checkpoint, so that no rank needs another's memory.
+void Trainer::Export() {
+  const JobModel& model = inputs_.model;
+  const int step = ExportedStep();
+  const fs::path staging = folder_.AttemptDir(record_);
+  if (leads()) fs::create_directory(staging / "model");
+  const bool with_model =
+      !FromLeader(model.ExportsModel() && !fs::exists(folder_.ModelDir()) ? "yes" : "").empty();
   supervisor_.Entered(Phase::kExporting);
+  if (const auto damage = step == done_ ? std::nullopt : DamageOf(folder_.CheckpointDir(step))) {
+    throw JobError(
+        "output.keep_best",
+        std::format(
+            "the best checkpoint, of step {}, is damaged: {}; `temper export` can write another",
+            step, *damage));
+  }
   CheckpointReader checkpoint(folder_.CheckpointDir(step));
-  ExportWeights(inputs_.source, checkpoint, staged, placement_.rank, job_.ranks);
+  if (leads() && model.config.lora && !fs::exists(folder_.AdapterDir())) {
+    fs::create_directory(staging / "adapter");
+    StageAdapter(job_, model, checkpoint, staging / "adapter", folder_.AdapterDir());
+    attempt_->PublishResult("adapter");
+  }
+  if (!with_model) return;
+  ExportWeights(model.source, model.config, checkpoint, staging / "model", placement_.rank,
+                job_.ranks);
   FromAll("exported");
   if (!leads()) return;
-  ExportOtherFiles(inputs_.source, job_.export_overlay_dir, job_.readme(folder_.ModelDir(), step),
-                   staged);
-  attempt_->PublishModel(staged);
+  ExportOtherFiles(model.source, job_.export_overlay_dir,
+                   job_.readme(folder_.ModelDir(), step, false), staging / "model");
+  attempt_->PublishResult("model");
 }
 
 void Trainer::Leave() {

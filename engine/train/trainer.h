@@ -9,6 +9,7 @@
 #include "engine/checkpoint/output_folder.h"
 #include "engine/train/job.h"
 #include "engine/train/saver.h"
+#include "engine/train/stepper.h"
 #include "engine/train/supervisor.h"
 
 namespace temper {
@@ -24,7 +25,12 @@ struct Placement {
 
 struct TrainingResult {
   int step = 0;
-  fs::path model_dir;  // Empty if paused.
+  bool paused = false;
+  bool stopped_early = false;
+  int exported_step = 0;
+  // Empty where there is none.
+  fs::path model_dir;
+  fs::path adapter_dir;
 };
 
 // One rank's part in one attempt: join the others, resume or start, train, save and export.
@@ -44,13 +50,17 @@ class Trainer {
   void Join();
   void Claim();
   void Allocate();
-  // Returns the step that the loaded state has done.
-  int Load();
+  void Load();
   std::optional<std::string> DamageOf(const fs::path& checkpoint);
-  void Announce(int done);
-  int Train(int done);
-  void Export(int step);
+  void Announce();
+  void Train();
+  Stepper::Outcome TracedStep(Stepper& stepper, const Batch& batch, bool wants_save);
+  void Export();
   void Leave();
+
+  bool OutOfPatience() const;
+  bool Finished() const { return done_ == inputs_.batches.steps() || OutOfPatience(); }
+  int ExportedStep() const { return job_.keep_best ? evals_.best_step : done_; }
 
   // Every rank calls these at the same point.
   std::vector<std::string> FromAll(const std::string& value);
@@ -71,6 +81,8 @@ class Trainer {
   std::unique_ptr<Communicator> communicator_;
   std::optional<Engine> engine_;
   std::optional<Saver> saver_;
+  int done_ = 0;  // Steps.
+  EvalHistory evals_;
 };
 
 }  // namespace temper

@@ -5,6 +5,7 @@
 
 #include "engine/core/error.h"
 #include "engine/core/units.h"
+#include "engine/model/lora.h"
 #include "engine/ops/cuda/cuda_ops.h"
 #include "engine/train/job_plan.h"
 #include "tests/engine/configs.h"
@@ -81,6 +82,21 @@ TEST(Planner, ShardsWithinHostsUnlessThatCostsProducts) {
   EXPECT_EQ(PlanMemory(request).group, 8);
   request.group = 5;
   EXPECT_THAT([&] { PlanMemory(request); }, ThrowsMessage<JobError>(HasSubstr("does not divide")));
+}
+
+TEST(Planner, ReplicatesAFrozenModelThatFits) {
+  MemoryRequest request = Request27b(8, kH100);
+  request.config.lora = ResolveLora(request.config, 16, 32, {});
+  const MemoryPlan plan = PlanMemory(request);
+  EXPECT_EQ(plan.group, 1);
+  // Each adapter has 16 times its layer's inputs and outputs: 116.7 million numbers in all.
+  const double adapters = 16.0 * (64 * 3 * 22528 + 48 * (15360 + 11264 + 2 * 5168 + 11264) +
+                                  16 * (17408 + 2 * 6144 + 11264));
+  EXPECT_NEAR(plan.pools[kGradients], 4 * adapters, 1024);
+  EXPECT_NEAR(BytesSentPerStep(request.config, DType::kBF16, {0, 8, 1}, 4),
+              4 * adapters * 2 * 7 / 8, 1024);
+  request.limit = 40 * kGiB;
+  EXPECT_EQ(PlanMemory(request).group, 8);
 }
 
 TEST(Planner, CountsTheBytesOfTwoGathersAndAReduceScatter) {

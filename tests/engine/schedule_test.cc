@@ -15,10 +15,11 @@ namespace {
 template <typename Check>
 void ForEveryShape(const Check& check) {
   for (int layers = 1; layers <= 70; ++layers) {
-    for (int variant = 0; variant < 12; ++variant) {
-      const ScheduleShape shape{layers, variant % 2 == 0, 1 + variant / 4, variant % 4 < 2};
-      SCOPED_TRACE(std::format("{} layers, tied {}, {} rounds, backward {}", layers, shape.tied,
-                               shape.rounds, shape.backward));
+    for (int variant = 0; variant < 24; ++variant) {
+      const ScheduleShape shape{layers, variant % 2 == 0, 1 + variant / 8, variant % 4 < 2,
+                                variant % 8 >= 4};
+      SCOPED_TRACE(std::format("{} layers, tied {}, {} rounds, backward {}, frozen {}", layers,
+                               shape.tied, shape.rounds, shape.backward, shape.frozen));
       check(shape, ScheduleStep(shape));
     }
   }
@@ -91,6 +92,7 @@ TEST(Schedule, WeightsAreGatheredBeforeUseAndNeverOverwrittenInUse) {
 TEST(Schedule, EveryGradientIsReducedOnceBeforeItsBufferIsReused) {
   ForEveryShape([](const ScheduleShape& shape, const std::vector<Action>& actions) {
     const Order order(actions);
+    const bool trains = shape.backward && !shape.frozen;
     std::map<int, int> unreduced;  // By buffer, the last action that wrote it.
     std::map<int, int> last_reduce;
     std::map<int, int> reduces_of_unit;
@@ -103,7 +105,7 @@ TEST(Schedule, EveryGradientIsReducedOnceBeforeItsBufferIsReused) {
         unreduced.erase(action.buffer);
         last_reduce[action.buffer] = i;
         ++reduces_of_unit[action.unit];
-      } else if (shape.backward && action.kind >= Action::kHead && action.kind < Action::kEnd) {
+      } else if (trains && action.kind >= Action::kHead && action.kind < Action::kEnd) {
         const bool joins_head = shape.tied && action.kind == Action::kEmbedBackward;
         ASSERT_EQ(unreduced.contains(action.buffer), joins_head) << i;
         ASSERT_TRUE(order.Before(last_reduce[action.buffer], i)) << i;
@@ -111,7 +113,7 @@ TEST(Schedule, EveryGradientIsReducedOnceBeforeItsBufferIsReused) {
       }
     }
     ASSERT_TRUE(unreduced.empty());
-    ASSERT_EQ(std::ssize(reduces_of_unit), shape.backward ? shape.layers + (shape.tied ? 1 : 2) : 0);
+    ASSERT_EQ(std::ssize(reduces_of_unit), trains ? shape.layers + (shape.tied ? 1 : 2) : 0);
     for (const auto& [unit, count] : reduces_of_unit) ASSERT_EQ(count, shape.rounds);
   });
 }

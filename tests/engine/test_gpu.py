@@ -15,6 +15,7 @@ from tests.support.ranks import Job, gradients_job
 from tests.support.reference import (
     assert_close,
     assert_identical,
+    make_adapter,
     mean_loss,
     relative_errors,
     train_reference,
@@ -59,6 +60,30 @@ def test_loss_and_gradients_match_transformers(family, settings, tmp_path):
     assert_close(gradients, expected.first_gradients, 0.05)
     reloaded = mean_loss(load_model(job.out / "model"), EXAMPLES)
     assert job.metrics("eval_loss") == pytest.approx([reloaded], rel=1e-3)
+
+
+@pytest.mark.parametrize(("rank", "targets"), [(16, None), (3, ["in_proj_a", "v_proj", "lm_head"])])
+def test_lora_gradients_match_peft(rank, targets, model, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", model, targets, r=rank)
+    spec = {"adapter": str(adapter)}
+    job = gradients_job(tmp_path, model, EXAMPLES, model_spec=spec, resources=GPU, training=ROWS)
+    expected = train_reference(model, [EXAMPLES], job.spec["optimizer"], adapter=adapter)
+    assert job.train().metrics("loss") == pytest.approx(expected.losses, rel=1e-3)
+    assert_close(job.state("first_moments"), expected.first_gradients, 0.05)
+
+
+def test_one_example_of_32768_tokens_and_hundreds_of_16(tmp_path):
+    sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = make_model(tmp_path / "model", dtype=torch.bfloat16, **REAL_HEADS | sizes)
+    short = make_examples([16] * 8)
+    for examples, copies in (make_examples([32768]), 1), (short, 64):
+        training = {"tokens_per_micro_batch": copies * sum(len(e["labels"]) for e in examples)}
+        job = gradients_job(
+            tmp_path / str(copies), model, examples * copies, resources=GPU, training=training
+        )
+        expected = train_reference(model, [examples], job.spec["optimizer"], "cuda")
+        assert job.train().metrics("loss") == pytest.approx(expected.losses, rel=1e-3)
+        assert_close(job.state("first_moments"), expected.first_gradients, 0.05)
 
 
 @pytest.mark.parametrize(("hosts", "group"), [("aa", 2), ("aaaa", 4), ("aabb", 2)])
@@ -141,7 +166,9 @@ def prepare_chats(model, files, cache):
     output = subprocess.check_output([sys.executable, "-m", "prepare"], input=request, text=True)
     shards = Path(json.loads(output.splitlines()[-1])["inputs"]["train"]["dir"])
     ends = np.fromfile(shards / "offsets.bin", "<i8")[1:-1]
-    ids, labels = (np.split(np.fromfile(shards / f"{n}.bin", "<i4"), ends) for n in ("ids", "labels"))
+    ids, labels = (
+        np.split(np.fromfile(shards / f"{n}.bin", "<i4"), ends) for n in ("ids", "labels")
+    )
     return [
         {"input_ids": i.tolist(), "labels": t.tolist()} for i, t in zip(ids, labels, strict=True)
     ]

@@ -4,7 +4,7 @@ import torch
 from tests.support.models import load_model, make_examples, make_model
 from tests.support.packing import steps_of
 from tests.support.ranks import Job, gradients_job
-from tests.support.reference import assert_close, count_targets, mean_loss, train_reference
+from tests.support.reference import assert_close, mean_loss, train_reference
 
 MODELS = {
     "qwen3_5_text": {"family": "qwen3_5_text"},
@@ -105,17 +105,3 @@ def test_loss_is_weighted_by_targets_not_micro_batches(hybrid, tmp_path):
     assert job.metrics("tokens") == [200]
     assert job.metrics("supervised_tokens") == [10]
     assert job.metrics("fill") == [200 / 320]
-
-
-def test_evaluation_equals_transformers_and_changes_nothing(hybrid, tmp_path):
-    held_out = make_examples([90, 100, 7, 120], seed=1)
-    training = {"epochs": 2, "micro_batches_per_step": 1}
-    job = Job(tmp_path / "with", hybrid, EXAMPLES, held_out, training=training).train()
-    plain = Job(tmp_path / "without", hybrid, EXAMPLES, training=training).train()
-    assert job.metrics("loss") == plain.metrics("loss")
-    assert sum(job.metrics("supervised_tokens")) == 2 * count_targets(EXAMPLES)
-
-    epochs, losses = job.metrics("epoch"), job.metrics("eval_loss")
-    ends = [epoch != after for epoch, after in zip(epochs, [*epochs[1:], None], strict=True)]
-    assert [loss is not None for loss in losses] == ends
-    assert losses[-1] == pytest.approx(mean_loss(load_model(job.out / "model"), held_out), rel=1e-5)

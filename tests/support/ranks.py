@@ -146,7 +146,7 @@ class Job:
 
     def change(self, **sections):
         for name, fields in sections.items():
-            self.spec[name].update(fields)
+            self.spec.setdefault(name, {}).update(fields)
         return self
 
     def set_examples(self, examples):
@@ -176,9 +176,10 @@ class Job:
     def plan(self, **planning):
         return self.ask(plan=planning).succeed().events["planned"][0]["plan"]
 
-    def metrics(self, name):
-        lines = (self.out / "metrics.jsonl").read_text().splitlines()
-        return [json.loads(line).get(name) for line in lines]
+    def metrics(self, name, first=1):
+        """A field of every step's line. With `first=0`, of the opening evaluation's too."""
+        lines = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
+        return [line.get(name) for line in lines if line["step"] >= first]
 
     def checkpoints(self):
         return sorted(path.name for path in (self.out / "checkpoints").iterdir())

@@ -2,10 +2,27 @@
 
 from dataclasses import dataclass, field
 
+import peft
 import torch
 import transformers
 
 from tests.support.models import load_model
+
+
+def make_adapter(folder, source, targets=None, **settings):
+    """PEFT's own adapter, with B random too, by default on every linear layer but the head."""
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        target_modules=targets or r"model\.(language_model\.)?layers\..*proj[a-z_]*",
+        init_lora_weights=False,
+        **{"r": 3, "lora_alpha": 5} | settings,
+    )
+    peft.get_peft_model(load_model(source), config).save_pretrained(folder)
+    return folder
+
+
+def load_adapted(source, adapter):
+    return peft.PeftModel.from_pretrained(load_model(source), adapter, is_trainable=True)
 
 
 def summed_loss(model, example):
@@ -33,10 +50,14 @@ class Reference:
     weights: dict = field(default_factory=dict)
 
 
-def train_reference(folder, steps, optimizer, device="cpu"):
+def train_reference(folder, steps, optimizer, device="cpu", adapter=None):
     """`steps` lists each step's examples, and `optimizer` is a job's section of that name."""
-    model = load_model(folder).to(device)
-    trained = {name: p for name, p in model.named_parameters() if ".visual." not in name}
+    model = (load_adapted(folder, adapter) if adapter else load_model(folder)).to(device)
+    trained = {
+        name.replace(".default.", "."): p
+        for name, p in model.named_parameters()
+        if p.requires_grad and ".visual." not in name
+    }
     adam = torch.optim.AdamW(
         [
             {"params": [p for p in trained.values() if p.dim() > 1]},

@@ -1,0 +1,1 @@
+"""The PyTorch stack that Temper is measured against."""
