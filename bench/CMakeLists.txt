@@ -1,3 +1,4 @@
 add_subdirectory(gated_delta)
 add_subdirectory(kernels)
 add_subdirectory(one_sm)
+add_subdirectory(cluster)

@@ -61,7 +61,11 @@ void DispatchPreparing(JobTable& jobs, Fleet& fleet, Runs& runs) {
   }
   if (waiting.empty()) return;
   std::ranges::sort(waiting);
-  const bool has_gpus = PlanningFor(fleet, v1::DEVICE_CUDA).ranks_per_host() > 0;
+  // Lost workers count, so that a job waits for their GPUs and does not crawl on a CPU.
+  const bool has_gpus = std::ranges::any_of(fleet, [](const auto& worker) {
+    const auto& devices = worker.second.report.devices();
+    return std::ranges::count(devices, v1::DEVICE_CUDA, &v1::WorkerDevice::kind) > 0;
+  });
   for (auto next = waiting.begin(); next != waiting.end() && !idle.empty(); ++next) {
     JobEntry& entry = *std::get<JobEntry*>(*next);
     v1::ResourcesSpec& resources = *entry.mutable_job().mutable_spec()->mutable_resources();
@@ -88,14 +92,15 @@ class Problem {
       const bool usable = worker.in_service() && device.problem().empty();
       if (const auto given = assignments.find(device.id()); given != assignments.end()) {
         AddRunning(*given->second, ModelOf(device)).devices += usable ? 1 : 0;
-      } else if (usable && worker.link != nullptr && device.job_id().empty()) {
+      } else if (usable || (worker.in_service() && device.problem() == kHeldByAnother)) {
         const auto [host, is_new] = hosts.try_emplace(ModelOf(device), state_.hosts.size());
         if (is_new) {
           state_.hosts.push_back({.model = host->first});
           free_.push_back({.worker = &worker});
         }
-        ++state_.hosts[host->second].free;
-        free_[host->second].devices.push_back(device.id());
+        const bool free = usable && worker.link != nullptr && device.job_id().empty();
+        ++(free ? state_.hosts[host->second].free : state_.hosts[host->second].away);
+        if (free) free_[host->second].devices.push_back(device.id());
       }
     }
   }

@@ -10,6 +10,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "health.pb.h"
+#include "rpc_details.pb.h"
 #include "server/job_service.h"
 #include "server/rpc_metrics.h"
 #include "temper/v1/worker_service.grpc.pb.h"
@@ -129,6 +130,7 @@ class GrpcServer final : public RpcServer {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
+    google::protobuf::LinkMessageReflection<google::rpc::BadRequest>();
 
     grpc::ServerBuilder builder;
     int port = 0;

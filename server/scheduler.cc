@@ -48,7 +48,7 @@ class Pass {
     for (int i = 0; i < std::ssize(hosts_); ++i) {
       Pool& pool = pools_[hosts_[i].model];
       if (hosts_[i].free > 0) pool.hosts.emplace(hosts_[i].free, i);
-      pool.size += hosts_[i].free;
+      pool.size += hosts_[i].free + hosts_[i].away;
       pool.free += hosts_[i].free;
     }
     for (int i = 0; i < std::ssize(state.running); ++i) {
@@ -73,8 +73,9 @@ class Pass {
     std::vector<int> by_age(state_.queued.size());
     std::iota(by_age.begin(), by_age.end(), 0);
     std::ranges::sort(by_age, {}, [&](int i) { return state_.queued[i].ticket; });
-    for (const int i : by_age)
+    for (const int i : by_age) {
       levels[state_.queued[i].priority][state_.queued[i].team].push_back(i);
+    }
     for (auto& [priority, queues] : levels) RunLevel(queues);
     return std::move(decision_);
   }

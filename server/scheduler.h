@@ -17,6 +17,8 @@ namespace temper::scheduler {
 struct Host {
   int model = 0;
   int free = 0;
+  // Part of the fleet, but out of reach or held by some process for now. A job can wait for these.
+  int away = 0;
 };
 
 struct Team {

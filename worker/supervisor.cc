@@ -126,6 +126,13 @@ void Supervisor::Apply(const v1::Orders& orders) {
 void Supervisor::SetGpus(std::vector<Gpu> gpus) {
   const absl::MutexLock lock(mutex_);
   gpus_ = std::move(gpus);
+  // Were a preempted job's GPUs to look taken for a moment, other jobs would be preempted too.
+  for (Gpu& gpu : gpus_) {
+    int& stale = stale_samples_[gpu.id()];
+    if (!HolderOf(gpu.id()).empty()) stale = 2;
+    if (stale > 0) gpu.in_use = false;
+    stale = std::max(0, stale - 1);
+  }
   for (const Entry& entry : entries_) entry.task->NoteGpus(gpus_);
 }
 

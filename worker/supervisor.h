@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <list>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -69,6 +70,8 @@ class Supervisor {
 
   mutable absl::Mutex mutex_;
   std::vector<Gpu> gpus_ ABSL_GUARDED_BY(mutex_);
+  // By device: how many more samples may still show a rank of ours that has gone.
+  std::map<std::string, int> stale_samples_ ABSL_GUARDED_BY(mutex_);
   bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };

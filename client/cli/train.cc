@@ -173,6 +173,10 @@ absl::Status TrainCommand(const Arguments& arguments) {
   ABSL_RETURN_IF_ERROR(cluster.Start(arguments, local, display));
   ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect({.address = cluster.address()}));
   ABSL_ASSIGN_OR_RETURN(v1::Job job, client.CreateJob(local.spec, ""));
+  if (arguments.verbose) {
+    display.Say(absl::StrCat("to trace a step: temper profile ", job.id(), " --controller ",
+                             cluster.address()));
+  }
   ABSL_RETURN_IF_ERROR(Attend(arguments, client, job.id(), cluster, display));
   display.Clear();
 

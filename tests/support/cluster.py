@@ -38,7 +38,7 @@ def eventually(condition, seconds=DEADLINE, pause=0.05):
     return value
 
 
-def job_spec(folder, model, steps=4, out="out", **sections):
+def job_spec(folder, model, /, steps=4, out="out", **sections):
     """A job of seeded pre-tokenised rows. Keyword arguments are laid over its sections."""
     folder.mkdir(parents=True, exist_ok=True)
     data = folder / "rows.jsonl"
@@ -63,7 +63,7 @@ def job_spec(folder, model, steps=4, out="out", **sections):
     return spec | {name: spec.get(name, {}) | fields for name, fields in sections.items()}
 
 
-def job_file(folder, model, steps=4, out="out", **sections):
+def job_file(folder, model, /, steps=4, out="out", **sections):
     spec = job_spec(folder, model, steps, out, **sections)
     path = folder / f"{out}.json"
     path.write_text(json.dumps(spec))
@@ -74,7 +74,7 @@ def logged(out, name):
     """One figure of each step in an output folder's metrics.jsonl."""
     path = Path(out) / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line).get(name) for line in lines]
+    return [step.get(name) for step in map(json.loads, lines) if step["step"] > 0]
 
 
 def weights(model):
@@ -296,14 +296,14 @@ def small_model(tmp_path_factory):
 
 @pytest.fixture
 def make_cluster(tmp_path):
-    """Starts a cluster. `workers` lists each worker's CPU ranks; the rest is for Cluster."""
+    """Starts a cluster. `workers` lists each worker's CPU ranks, and `env` is theirs."""
     clusters = []
 
-    def make(workers=(1,), **options):
+    def make(workers=(1,), env=None, **options):
         cluster = Cluster(tmp_path / f"cluster{len(clusters)}", **options)
         clusters.append(cluster)
         for ranks in workers:
-            cluster.add_worker(ranks)
+            cluster.add_worker(ranks, env)
         return cluster
 
     yield make
