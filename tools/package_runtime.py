@@ -24,7 +24,9 @@ PYTHON = Path(sys.executable).resolve()
 STDLIB = Path(sysconfig.get_path("stdlib"))
 SITE = Path(sysconfig.get_path("purelib"))
 STAGE_PACKAGES = ("huggingface_hub", "jinja2", "pyarrow", "tokenizers")
-UNUSED_MODULES = ("site-packages", "config-*", "ensurepip", "idlelib", "test", "*tkinter*")
+UNUSED_PACKAGES = ("site-packages", "config-*", "ensurepip", "idlelib", "test", "tkinter")
+# readline would bring a library under the GPL.
+UNUSED_FILES = ("*.pyc", "_curses*", "_tkinter*", "readline.*")
 UNUSED_FOLDERS = {"__pycache__", "..", "include", "tests"}
 # Larger files are linked, not copied, where the file system allows it.
 LARGE_BYTES = 2**25
@@ -68,9 +70,9 @@ def torch_files() -> Iterator[Path]:
 
 def stdlib_files() -> Iterator[Path]:
     for top in STDLIB.iterdir():
-        if not any(map(top.match, UNUSED_MODULES)):
+        if not any(map(top.match, UNUSED_PACKAGES)):
             for file in [top, *top.rglob("*")]:
-                if file.is_file() and file.suffix != ".pyc" and not file.match("_tkinter*"):
+                if file.is_file() and not any(map(file.match, UNUSED_FILES)):
                     yield file
 
 
