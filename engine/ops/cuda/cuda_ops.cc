@@ -94,6 +94,7 @@ class CudaOps final : public Ops {
   CudaOps(const OpsShape& shape, bool deterministic, const ScratchLayout& layout, Tensor scratch,
           cudaStream_t stream, CudaKernels choice)
       : shape_(shape),
+        delta_shape_(DeltaShape(shape, choice == CudaKernels::kSm90)),
         stream_(stream),
         workspace_(layout.workspace.In(scratch)),
         partials_{workspace_.as<float>(), Products::kWorkspaceBytes / SizeOf(DType::kF32)},
@@ -392,10 +393,11 @@ class CudaOps final : public Ops {
   }
 
   kernels::GatedDeltaContext DeltaContext() const {
-    return {DeltaShape(shape_), pack_.delta_table, workspace_.data, stream_};
+    return {delta_shape_, pack_.delta_table, workspace_.data, stream_};
   }
 
   OpsShape shape_;
+  kernels::GatedDeltaShape delta_shape_;
   cudaStream_t stream_;
   Tensor workspace_;
   kernels::Partials partials_;
@@ -431,7 +433,8 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels c
           .attention_saved = cuda_ops::LogSumBytes(shape),
           // Large models have better uses for the memory.
           .delta_saved = cuda_ops::HasDelta(shape) && shape.value_heads <= 16
-                             ? kernels::GatedDeltaSavedBytes(cuda_ops::DeltaShape(shape))
+                             ? kernels::GatedDeltaSavedBytes(
+                                   cuda_ops::DeltaShape(shape, choice == CudaKernels::kSm90))
                              : 0};
 }
 

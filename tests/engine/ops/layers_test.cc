@@ -212,7 +212,7 @@ TEST_P(HybridLayerTest, GatedDeltaRule) {
   const Twin gates = t.Input(2 * h);
   const Twin a_log = t.Parameter(h, 1, -2.5F);
   const Twin dt_bias = t.Parameter(h);
-  const Twin saved = t.Saved(CudaOpsMemory(t.shape(), false).delta_saved);
+  const Twin saved = t.Saved(CudaOpsMemory(t.shape(), false, BestCudaKernels()).delta_saved);
   const auto inputs = [&](Side side) {
     return DeltaInputs{qkv.*side, gates.Cols(0, h).*side, gates.Cols(h, h).*side, a_log.*side,
                        dt_bias.*side};
