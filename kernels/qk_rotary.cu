@@ -12,7 +12,7 @@ namespace temper::kernels {
 namespace {
 
 constexpr int kForwardHeads = 4;
-constexpr int kBackwardHeads = 4;
+constexpr int kBackwardHeads = 2;
 
 class Turn {
  public:
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kBlock, 4)
 }
 
 template <bool kNorm>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kBlock, 3)
     QkRotaryBackwardKernel(Rotary rotary, RotaryHeads q, HeadGroups<kBackwardHeads> q_groups,
                            RotaryHeads k, HeadGroups<kBackwardHeads> k_groups, float* partials) {
   FollowPrevious();
