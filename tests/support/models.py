@@ -76,6 +76,9 @@ def model_class(config):
 
 def make_model(folder, family="qwen3_5_text", dtype=torch.float32, shard="5GB", **settings):
     """Norms and biases are random and gates decay slowly, so that no mistake can hide."""
+    # Biases far above the embeddings make all tokens alike. Attention's gradients are then
+    # differences of nearly equal numbers, and transformers in bf16 is itself 22% off.
+    bias_spread = 0.2 if dtype == torch.float32 else 0.005
     torch.manual_seed(0)
     config = FAMILIES[family](**settings)
     model = model_class(config)(config)
@@ -86,7 +89,8 @@ def make_model(folder, family="qwen3_5_text", dtype=torch.float32, shard="5GB", 
             elif name.endswith("conv1d.weight"):
                 parameter.normal_(0, 0.5)
             elif parameter.dim() == 1:
-                parameter.add_(0.2 * torch.randn_like(parameter))
+                spread = bias_spread if name.endswith(".bias") else 0.2
+                parameter.add_(spread * torch.randn_like(parameter))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return folder
 

@@ -105,7 +105,8 @@ def relative_errors(actual, expected):
 
 def assert_close(actual, expected, tolerance=1e-4):
     errors = relative_errors(actual, expected)
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    wrong = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not wrong, wrong
 
 
 def assert_identical(actual, expected):
