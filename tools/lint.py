@@ -25,6 +25,12 @@ def source_files(paths: list[str]) -> list[str]:
     return [name for name in names if (ROOT / name).exists()]
 
 
+def is_shell_script(name: str) -> bool:
+    with (ROOT / name).open("rb") as file:
+        first = file.readline(100)
+    return first.startswith(b"#!") and first.rstrip().endswith(b"sh")
+
+
 def tidy(files: list[str]) -> bool:
     build = Path(os.environ["TEMPER_BUILD_DIR"])
     compiled = {
@@ -56,6 +62,8 @@ def main() -> int:
         check = [] if args.fix else ["--check"]
         results.append(run("ruff", "format", "--force-exclude", *check, *python))
         results.append(run("ruff", "check", "--force-exclude", *fix, *python))
+    if shell := [name for name in files if is_shell_script(name)]:
+        results.append(run("shellcheck", *shell))
     if not args.paths:
         results.append(run("mypy"))
     if any(name.endswith(".proto") for name in files):
