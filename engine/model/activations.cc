@@ -54,8 +54,11 @@ void LayOutMixer(const TokenRows& rows, int n, Arena& workspace, LayerActivation
   layer.prepared = rows.Plain(arena(kPrepared), config.PreparedWidth(mixer));
   layer.mixed = rows.Plain(arena(kMixed), mixed);
   const OpsMemory& ops = rows.settings.ops;
-  layer.mixer_saved =
-      arena(kMixed).Vector(DType::kByte, delta ? ops.delta_saved : ops.attention_saved);
+  // The delta rule can do without. Between the passes, only small models have no better use for the
+  // memory.
+  const bool saves = rows.settings.recomputed[n][kMixed] || config.shape.value_heads <= 16;
+  layer.mixer_saved = arena(kMixed).Vector(
+      DType::kByte, delta ? (saves ? ops.delta_saved : 0) : ops.attention_saved);
   layer.gated = config.Gated(mixer) ? rows.Input(arena(kGated), mixed)
                                     : rows.WithFp8(layer.mixed, arena(kMixed), DType::kE4M3, mixed);
   layer.middle = rows.Plain(arena(kMiddle), hidden);

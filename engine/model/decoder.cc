@@ -69,7 +69,9 @@ void Decoder::RunMixer(const Layer& layer, Stages stages, bool again) {
 
 // output = middle + down(swiglu(gate_up(norm(middle))))
 void Decoder::Forward(int n, const Factor& unit) {
-  const Layer layer = Bind(n, unit);
+  Layer layer = Bind(n, unit);
+  // Nothing would read what is saved now.
+  if (layer.mixer == Mixer::kDelta && settings_.recomputed[n][kMixed]) layer.x.mixer_saved = {};
   const LayerActivations& x = layer.x;
   RunMixer(layer, Stages().set(), /*again=*/false);
   layer.gate_up.ForwardSwiGlu(x.mlp_norm, x.gate_up, x.activated);
