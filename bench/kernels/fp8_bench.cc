@@ -23,6 +23,8 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   const Tensor scale = Scale(timer);
   const Tensor second = Scale(timer);
   const Tensor third = Scale(timer);
+  const Tensor weight = Tensor::Vector(timer.Allocate(h * sizeof(float)).data, kF32, h);
+  ops.FillNormal(weight, 1, 0, 0.1F);
   timer.Randomise(ops);
   const auto time = [&](const std::string& name, const Run& run) {
     timer.Moving("FP8 " + name, run);
@@ -33,9 +35,9 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   time("Quantise", [&](Operands& o) {
     ops.Quantise({Rows(o, n), Bytes(o, kE5M2, n), Turned(o, kE5M2, n), scale});
   });
-  time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, Small(o, h), result(o, h)); });
+  time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, weight, result(o, h)); });
   time("RmsNormBackward", [&](Operands& o) {
-    ops.RmsNormBackward(Rows(o, h), Rows(o, h), Small(o, h), Rows(o, h),
+    ops.RmsNormBackward(Rows(o, h), Rows(o, h), weight, Rows(o, h),
                         {o.TakeApart(kBf16, kTokens, h), Bytes(o, kE5M2, h), {}, scale},
                         Small(o, h));
   });
@@ -54,7 +56,7 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   time("AttentionGate",
        [&](Operands& o) { ops.AttentionGate(Rows(o, q), Rows(o, 2 * q, 0.5), result(o, q)); });
   time("GatedRmsNorm", [&](Operands& o) {
-    ops.GatedRmsNorm(Rows(o, v), Rows(o, v), Small(o, s.value_dim), result(o, v));
+    ops.GatedRmsNorm(Rows(o, v), Rows(o, v), weight.Cols(0, s.value_dim), result(o, v));
   });
 }
 

@@ -147,10 +147,12 @@ void TimeOptimiser(Timer& timer, Ops& ops, const OpsShape& s) {
   cuda_ops::Check(cudaMemset(state.data, 0, state.bytes()));
   cuda_ops::Check(cudaMemset(total.data, 0, total.bytes()));
   timer.Moving("AdamW", [&](Operands& o) {
-    Operands own(state);
-    ops.AdamW({own.Take(kBf16, 1, n), own.Take(DType::kI16, 1, n), o.Take(kF32, 1, n, 7),
-               own.Take(kF32, 1, n), own.Take(kF32, 1, n)},
-              {1e-5, 0.9, 0.95, 1e-8, 0.1, 1, 10}, total);
+    const auto part = [&](int64_t at, DType dtype) {
+      return Tensor::Vector(state.data + at * n, dtype, n);
+    };
+    ops.AdamW(
+        {part(0, kBf16), part(2, DType::kI16), o.Take(kF32, 1, n, 7), part(4, kF32), part(8, kF32)},
+        {1e-5, 0.9, 0.95, 1e-8, 0.1, 1, 10}, total);
   });
 }
 

@@ -195,11 +195,11 @@ struct Product {
       const auto [first_row, tile_col] = tiling.Corner(index);
       const int first_col = tile_col + half % 2 * kPanelCols;
       const int col = first_col + vector * kVector;
-      shared.halves.WaitUntilFull(half);
       for (int row = thread; row < kTileRows; row += kFinishers) {
         finisher.Prefetch(first_row + row, first_col);
       }
       auto next = finisher.Fetch(first_row + thread / kPanelVectors, col);
+      shared.halves.WaitUntilFull(half);
       for (int row = thread / kPanelVectors; row < kTileRows; row += kRowsAtOnce) {
         const auto inputs = next;
         if (row + kRowsAtOnce < kTileRows)

@@ -106,6 +106,15 @@ struct ActivationBackward {
   }
 };
 
+template <Right kRight>
+void MultiplyAndAdd(Matrix a, Matrix b, Matrix addend, Matrix out, ProductQueue queue) {
+  if (addend.data == nullptr) {
+    Multiply<kRight>(a, b, out.cols, kTileCols, kSideCols, Plain{{}, out}, queue);
+  } else {
+    Multiply<kRight>(a, b, out.cols, kTileCols, kSideCols, Addition{addend, out}, queue);
+  }
+}
+
 }  // namespace
 }  // namespace products
 
@@ -114,23 +123,22 @@ using products::kTileCols;
 using products::Multiply;
 using products::Right;
 
-bool ProductFillsTheGpu(int64_t rows, int64_t cols, int64_t depth) {
+bool ProductSuitsKernels(int64_t rows, int64_t cols, int64_t depth) {
   constexpr int64_t kFewestTiles = 60;
   constexpr int64_t kLeastDepth = 256;
+  // Long sums into a narrow result are quicker in cuBLASLt.
+  constexpr int64_t kNarrow = 2048;
+  if (cols <= kNarrow && depth > cols) return false;
   return std::min(rows, cols) >= kTileCols && depth >= kLeastDepth &&
          DivideUp(rows, kTileCols) * DivideUp(cols, kTileCols) >= kFewestTiles;
 }
 
 void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, ProductQueue queue) {
-  const auto run = [&](const auto& finisher) {
-    Multiply<Right::kTransposed>(x, weight, y.cols, kTileCols, kSideCols, finisher, queue);
-  };
-  residual.data == nullptr ? run(products::Plain{{}, y}) : run(products::Addition{residual, y});
+  products::MultiplyAndAdd<Right::kTransposed>(x, weight, residual, y, queue);
 }
 
-void LinearBackwardInput(Matrix dy, Matrix weight, Matrix dx, ProductQueue queue) {
-  Multiply<Right::kPlain>(dy, weight, dx.cols, kTileCols, kSideCols, products::Plain{{}, dx},
-                          queue);
+void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, ProductQueue queue) {
+  products::MultiplyAndAdd<Right::kPlain>(dy, weight, addend, dx, queue);
 }
 
 void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, ProductQueue queue) {

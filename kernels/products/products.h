@@ -16,12 +16,12 @@ struct ProductQueue {
 };
 
 // The kernels serve any sizes, but have one large tile, which suits only these.
-bool ProductFillsTheGpu(int64_t rows, int64_t cols, int64_t depth);
+bool ProductSuitsKernels(int64_t rows, int64_t cols, int64_t depth);
 
 // y = x weight^T + residual, which is optional and may be y.
 void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, ProductQueue queue);
-// dx = dy weight
-void LinearBackwardInput(Matrix dy, Matrix weight, Matrix dx, ProductQueue queue);
+// dx = dy weight + addend, likewise.
+void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, ProductQueue queue);
 // gate_up = x weight^T, then SwiGlu(gate_up, y).
 void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, ProductQueue queue);
 // y = d_out weight, then SwiGluBackward(y, gate_up, d_gate_up).

@@ -1,15 +1,13 @@
 #include "engine/ops/cuda/cuda_ops.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstdlib>
-#include <string>
+#include <span>
 
-#include "engine/core/error.h"
+#include "engine/ops/cuda/arguments.h"
 #include "engine/ops/cuda/attention.h"
 #include "engine/ops/cuda/delta_shape.h"
 #include "engine/ops/cuda/device_pack.h"
-#include "engine/ops/cuda/factors.h"
+#include "engine/ops/cuda/gpu.h"
 #include "engine/ops/cuda/layout.h"
 #include "engine/ops/cuda/linear.h"
 #include "kernels/adamw.h"
@@ -28,66 +26,6 @@ namespace cuda_ops {
 namespace {
 
 namespace fp8 = kernels::fp8;
-
-fp8::Forms Activation(const Factor& x, Caller caller = Caller::current()) {
-  return AsForms(x, DType::kE4M3, caller);
-}
-
-fp8::Forms Gradient(const Factor& x, Caller caller = Caller::current()) {
-  return AsForms(x, DType::kE5M2, caller);
-}
-
-uint16_t* AsBf16(const Tensor& x) {
-  Require(x.empty() || x.dtype == DType::kBF16, "bf16");
-  return x.as<uint16_t>();
-}
-
-int MajorCapability() {
-  int device = 0;
-  int major = 0;
-  Check(cudaGetDevice(&device));
-  Check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  return major;
-}
-
-template <typename Void = const void>
-kernels::GatedDeltaColumns<Void> Columns(const Tensor& t) {
-  Require(t.dtype == DType::kBF16, "bf16");
-  return {t.data, t.stride};
-}
-
-void* DataOrNull(const Tensor& t) { return t.bytes() == 0 ? nullptr : t.data; }
-
-kernels::GatedDeltaInputs AsDeltaInputs(const DeltaInputs& in) {
-  return {Columns(in.qkv), Columns(in.a), Columns(in.b), AsFloats(in.a_log), AsFloats(in.dt_bias)};
-}
-
-kernels::AdamVectors AsAdamVectors(const AdamState& state) {
-  kernels::AdamVectors vectors = {.gradients = AsFloats(state.gradients),
-                                  .first_moments = AsFloats(state.first_moments),
-                                  .second_moments = AsFloats(state.second_moments),
-                                  .size = state.weights.size()};
-  if (state.weights.dtype == DType::kBF16) {
-    Require(state.remainders.size() == vectors.size, "a remainder for each bf16 weight");
-    vectors.high_halves = state.weights.as<uint16_t>();
-    vectors.remainders = state.remainders.as<int16_t>();
-  } else {
-    vectors.weights = AsFloats(state.weights);
-  }
-  return vectors;
-}
-
-kernels::AdamFactors AsAdamFactors(const AdamStep& step) {
-  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.step); };
-  return {.weight_kept = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-          .first_rate = static_cast<float>(1 - step.beta1),
-          .beta2 = static_cast<float>(step.beta2),
-          .second_rate = static_cast<float>(1 - step.beta2),
-          .step_size = static_cast<float>(step.learning_rate / correction(step.beta1)),
-          .second_correction = static_cast<float>(1 / std::sqrt(correction(step.beta2))),
-          .epsilon = static_cast<float>(step.epsilon),
-          .max_grad_norm = static_cast<float>(step.max_grad_norm)};
-}
 
 class CudaOps final : public Ops {
  public:
@@ -412,40 +350,11 @@ class CudaOps final : public Ops {
 }  // namespace
 }  // namespace cuda_ops
 
-CudaKernels BestCudaKernels() {
-  const char* variable = std::getenv("TEMPER_KERNELS");  // NOLINT(concurrency-mt-unsafe)
-  const std::string forced = variable == nullptr ? "" : variable;
-  if (!forced.empty() && forced != "sm80") {
-    throw std::invalid_argument("TEMPER_KERNELS is \"" + forced +
-                                "\"; set it to sm80, or unset it for the GPU's fastest kernels");
-  }
-  const int major = cuda_ops::MajorCapability();
-  if (major < 8) throw std::runtime_error("this GPU is older than sm_80, the oldest with kernels");
-  return major == 9 && forced.empty() ? CudaKernels::kSm90 : CudaKernels::kSm80;
-}
-
-OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels choice) {
-  cuda_ops::CheckShape(shape);
-  return {.scratch = cuda_ops::ScratchLayout(shape).bytes,
-          .library = cuda_ops::UsesHopperAttention(shape, choice)
-                         ? 0
-                         : cuda_ops::FlashLibraryBytes(shape, deterministic),
-          .attention_saved = cuda_ops::LogSumBytes(shape),
-          // Large models have better uses for the memory.
-          .delta_saved = cuda_ops::HasDelta(shape) && shape.value_heads <= 16
-                             ? kernels::GatedDeltaSavedBytes(
-                                   cuda_ops::DeltaShape(shape, choice == CudaKernels::kSm90))
-                             : 0};
-}
-
 std::unique_ptr<Ops> MakeCudaOps(const OpsShape& shape, bool deterministic, Tensor scratch,
                                  cudaStream_t stream, CudaKernels choice) {
   cuda_ops::CheckShape(shape);
-  if (shape.fp8 && cuda_ops::MajorCapability() < 9) {
-    throw JobError("training.precision",
-                   "training.precision is fp8, which needs a Hopper or newer GPU; use bf16");
-  }
-  const cuda_ops::ScratchLayout layout(shape);
+  if (shape.fp8) cuda_ops::RequireGpuWithFp8();
+  const cuda_ops::ScratchLayout layout(shape, choice);
   cuda_ops::Require(
       scratch.bytes() >= layout.bytes && reinterpret_cast<uintptr_t>(scratch.data) % 256 == 0,
       "the planned scratch memory, aligned to 256 bytes");

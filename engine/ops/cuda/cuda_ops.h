@@ -18,7 +18,7 @@ enum class CudaKernels : uint8_t { kSm80, kSm90 };
 CudaKernels BestCudaKernels();
 
 // Needs no GPU. Throws a JobError that names the operation and the shape if a kernel is missing.
-// Only `library` depends on the kernels, and those for sm_80 need the most.
+// The sizes depend on the kernels.
 OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic,
                         CudaKernels choice = CudaKernels::kSm80);
 

@@ -5,15 +5,16 @@
 #include <string>
 
 #include "engine/core/error.h"
+#include "engine/ops/cuda/arguments.h"
 #include "engine/ops/cuda/attention.h"
 #include "engine/ops/cuda/delta_shape.h"
 #include "engine/ops/cuda/device_pack.h"
-#include "engine/ops/cuda/factors.h"
 #include "engine/ops/cuda/linear.h"
 #include "kernels/conv_silu.h"
 #include "kernels/rms_norm.h"
 
-namespace temper::cuda_ops {
+namespace temper {
+namespace cuda_ops {
 namespace {
 
 using kernels::kVector;
@@ -32,9 +33,9 @@ void Need(const char* operation, const char* name, int64_t size, int64_t unit, i
                             "from " + std::to_string(unit) + " to " + std::to_string(most));
 }
 
-int64_t DeltaScratchBytes(const OpsShape& shape) {
+int64_t DeltaScratchBytes(const OpsShape& shape, bool hopper) {
   try {
-    return HasDelta(shape) ? kernels::GatedDeltaScratchBytes(DeltaShape(shape)) : 0;
+    return HasDelta(shape) ? kernels::GatedDeltaScratchBytes(DeltaShape(shape, hopper)) : 0;
   } catch (const std::invalid_argument& error) {
     throw JobError("model.source", error.what());
   }
@@ -70,17 +71,18 @@ void CheckShape(const OpsShape& shape) {
   Need("the convolution", "width", shape.conv_width, 1, kernels::kMaxConvWidth);
   Need("the gated norm", "head size", shape.value_dim, kVector, kernels::kMaxHeadDim);
   Need("the gated norm", "head count", shape.value_heads, 1, kMaxHeads);
-  DeltaScratchBytes(shape);
+  DeltaScratchBytes(shape, /*hopper=*/false);
 }
 
-ScratchLayout::ScratchLayout(const OpsShape& shape) {
+ScratchLayout::ScratchLayout(const OpsShape& shape, CudaKernels choice) {
   const auto take = [&](DType dtype, int64_t size) {
     const Part part = {dtype, bytes, size};
     bytes += RoundUp(size * SizeOf(dtype), 256);
     return part;
   };
   workspace = take(DType::kByte, std::max({LinearOps::WorkspaceBytes(shape),
-                                           DeltaScratchBytes(shape), LogSumBytes(shape)}));
+                                           DeltaScratchBytes(shape, choice == CudaKernels::kSm90),
+                                           LogSumBytes(shape)}));
   tables = take(DType::kI32,
                 DevicePackSize(shape) + std::max(FlashTableSize(shape), HopperTableSize(shape)));
   frequencies = take(DType::kF32, std::ssize(shape.rotary_frequencies));
@@ -89,4 +91,19 @@ ScratchLayout::ScratchLayout(const OpsShape& shape) {
   search = take(DType::kByte, sizeof(kernels::fp8::Search));
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace cuda_ops
+
+OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels choice) {
+  cuda_ops::CheckShape(shape);
+  return {.scratch = cuda_ops::ScratchLayout(shape, choice).bytes,
+          .library = cuda_ops::UsesHopperAttention(shape, choice)
+                         ? 0
+                         : cuda_ops::FlashLibraryBytes(shape, deterministic),
+          .attention_saved = cuda_ops::LogSumBytes(shape),
+          .delta_saved = cuda_ops::HasDelta(shape)
+                             ? kernels::GatedDeltaSavedBytes(
+                                   cuda_ops::DeltaShape(shape, choice == CudaKernels::kSm90))
+                             : 0};
+}
+
+}  // namespace temper

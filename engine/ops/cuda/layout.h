@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "engine/ops/cuda/cuda_ops.h"
 #include "engine/ops/ops.h"
 
 namespace temper::cuda_ops {
@@ -22,7 +23,7 @@ struct ScratchLayout {
     }
   };
 
-  explicit ScratchLayout(const OpsShape& shape);
+  ScratchLayout(const OpsShape& shape, CudaKernels choice);
 
   Part workspace;    // Each operation's in turn, since they run on one stream.
   Part tables;       // The current pack's.

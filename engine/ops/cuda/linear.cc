@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/ops/cuda/factors.h"
+#include "engine/ops/cuda/arguments.h"
 #include "kernels/vectors.h"
 
 namespace temper::cuda_ops {
@@ -78,9 +78,11 @@ void LinearOps::Forward(const Factor& x, const Factor& weight, Tensor bias, Tens
 }
 
 void LinearOps::BackwardInput(const Factor& dy, const Factor& weight, Write write, Tensor dx) {
-  if (write == Write::kOverwrite && OwnKernelTakes(dy, weight, dx)) {
+  if (OwnKernelTakes(dy, weight, dx)) {
     RequireSize(weight.plain, dy.cols(), dx.cols);
-    kernels::LinearBackwardInput(AsMatrix(dy.plain), AsMatrix(weight.plain), AsMatrix(dx), queue_);
+    kernels::LinearBackwardInput(AsMatrix(dy.plain), AsMatrix(weight.plain),
+                                 AsMatrix(write == Write::kAdd ? dx : Tensor{}), AsMatrix(dx),
+                                 queue_);
     return CheckLaunch();
   }
   Tensor room = spare_;
@@ -154,7 +156,7 @@ bool LinearOps::OwnKernelTakes(const Factor& left, const Factor& weight, const F
   };
   return queue_.counter != nullptr && !(left.has_fp8() && weight.has_fp8()) && !out.has_fp8() &&
          left.rows() == out.rows() && whole_vectors(left) && whole_vectors(weight) &&
-         whole_vectors(out) && kernels::ProductFillsTheGpu(out.rows(), out.cols(), left.cols());
+         whole_vectors(out) && kernels::ProductSuitsKernels(out.rows(), out.cols(), left.cols());
 }
 
 Tensor LinearOps::Transposed(const Factor& x, Tensor& room) const {

@@ -1,5 +1,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <array>
+#include <cmath>
 #include <tuple>
 #include <vector>
 
@@ -117,6 +119,46 @@ TEST_P(AttentionTest, AllocatesWhatWasPlannedWhateverThePack) {
       t.cuda().Attention(wide, narrow, narrow, wide, saved);
       t.cuda().AttentionBackward(wide, wide, narrow, narrow, wide, saved, wide, narrow, narrow);
       EXPECT_EQ(reserved() - before, memory.library) << "examples of " << length;
+    }
+  }
+}
+
+using LongAttentionTest = GpuTest;
+
+// fp64 would take minutes, so the reference is FlashAttention-2.
+TEST_F(LongAttentionTest, HoppersKernelsAgreeWithTheLibrarysOn32768Tokens) {
+  if (BestCudaKernels() != CudaKernels::kSm90) GTEST_SKIP() << "no Hopper GPU";
+  constexpr int kTokens = 32'768;
+  for (OpsShape shape : {Qwen3().shape, Qwen35().shape}) {
+    shape.heads = shape.kv_heads = 1;
+    const auto results = [&](CudaKernels choice) {
+      Twins t(shape, {kTokens}, choice);
+      std::array<Tensor, 8> all;
+      for (int seed = 0; Tensor& x : all) {
+        x = t.DeviceOnly(DType::kBF16, kTokens * shape.head_dim);
+        if (++seed <= 4) t.cuda().FillNormal(x, seed, 0, 1.5F);
+        x = x.Reshaped(kTokens, shape.head_dim);
+      }
+      const auto [q, k, v, dy, y, dq, dk, dv] = all;
+      const Tensor saved = t.DeviceOnly(DType::kF32, kTokens);
+      t.cuda().Attention(q, k, v, y, saved);
+      t.cuda().AttentionBackward(dy, q, k, v, y, saved, dq, dk, dv);
+      return std::vector{t.Read(y), t.Read(dq), t.Read(dk), t.Read(dv)};
+    };
+    const auto expected = results(CudaKernels::kSm80);
+    const auto actual = results(CudaKernels::kSm90);
+    // Stretch by stretch, since the first rows are far larger than the last.
+    const int64_t stretch = 1024 * shape.head_dim;
+    for (size_t n = 0; n < actual.size(); ++n) {
+      for (int64_t first = 0; first < std::ssize(actual[n]); first += stretch) {
+        double error = 0;
+        double norm = 0;
+        for (int64_t i = first; i < first + stretch; ++i) {
+          error += std::pow(actual[n][i] - expected[n][i], 2);
+          norm += std::pow(expected[n][i], 2);
+        }
+        ASSERT_LE(std::sqrt(error / norm), kOutput) << "result " << n << ", element " << first;
+      }
     }
   }
 }

@@ -30,6 +30,7 @@ TEST_F(ProductsTest, ForwardAndBackward) {
   t.Call(&Ops::Linear, x, weight, kAbsent, sum, t.Output(kWidth));
   t.Call(&Ops::Linear, x, weight, kAbsent, sum, sum);
   t.Call(&Ops::LinearBackwardInput, x, t.Input(kWidth, 0.1F, kDepth), t.Output(kWidth));
+  t.Call(&Ops::AddLinearBackwardInput, x, t.Input(kWidth, 0.1F, kDepth), t.Input(kWidth));
   t.ExpectAllClose(kOutput);
 }
 
