@@ -29,7 +29,9 @@ def stage(folder: Path) -> None:
     for name, files in (("bin", programs), ("lib", sorted(own_libraries(programs, prefix)))):
         (folder / name).mkdir(parents=True)
         for file in files:
-            subprocess.run([strip, "--strip-unneeded", "-o", folder / name / file.name, file], check=True)
+            subprocess.run(
+                [strip, "--strip-unneeded", "-o", folder / name / file.name, file], check=True
+            )
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--", *SOURCES]
     for name in subprocess.check_output(command, cwd=ROOT, text=True).splitlines():
         if not name.endswith((".cc", ".h", ".cu", ".cuh")) and (ROOT / name).exists():
