@@ -18,6 +18,10 @@ constexpr double kDispatchSeconds = 1;
 // A longer gap between rounds means that the controller was held up. It heard nobody in that time,
 // so the time must not count against anybody.
 constexpr double kLongestRoundSeconds = 1;
+// Lets the calls that waited for one half of a round in before the other.
+constexpr absl::Duration kBreath = absl::Microseconds(200);
+// While the loop is held up, workers then wait for it, and their reports take no more memory.
+constexpr size_t kMaxInbox = 10'000;
 constexpr double kForgetLostSeconds = 24 * 3600;
 
 double SteadySeconds() {
@@ -87,8 +91,8 @@ void Cluster::Run(const std::function<bool()>& stop) {
   double last = SteadySeconds();
   while (!stop()) {
     {
-      const absl::MutexLock lock(mutex_);
-      mutex_.AwaitWithTimeout(absl::Condition(&woken_), absl::Seconds(kCheckSeconds));
+      const absl::MutexLock lock(inbox_mutex_);
+      inbox_mutex_.AwaitWithTimeout(absl::Condition(&woken_), absl::Seconds(kCheckSeconds));
       woken_ = false;
     }
     const double start = SteadySeconds();
@@ -98,19 +102,29 @@ void Cluster::Run(const std::function<bool()>& stop) {
   }
 }
 
+void Cluster::Wake() {
+  const absl::MutexLock lock(inbox_mutex_);
+  woken_ = true;
+}
+
 void Cluster::Tick(double elapsed_seconds) {
   const std::shared_ptr<const Config> config = access_.config();
-  const absl::MutexLock lock(mutex_);
-  unchecked_seconds_ += elapsed_seconds;
-  if (unchecked_seconds_ >= kCheckSeconds) runs_.Advance(std::exchange(unchecked_seconds_, 0));
+  {
+    const absl::MutexLock lock(mutex_);
+    ReadInbox();
+    unchecked_seconds_ += elapsed_seconds;
+    if (unchecked_seconds_ >= kCheckSeconds) runs_.Advance(std::exchange(unchecked_seconds_, 0));
 
-  needs_dispatch_ |= runs_.TakeFreed() || runs_.now() - dispatch_time_ >= kDispatchSeconds;
-  if (std::exchange(needs_dispatch_, false)) {
-    const double start = SteadySeconds();
-    Dispatch(*config, jobs_, fleet_, runs_, queue_wait_);
-    pass_seconds_.Observe(SteadySeconds() - start);
-    dispatch_time_ = runs_.now();
+    needs_dispatch_ |= runs_.TakeFreed() || runs_.now() - dispatch_time_ >= kDispatchSeconds;
+    if (std::exchange(needs_dispatch_, false)) {
+      const double start = SteadySeconds();
+      Dispatch(*config, jobs_, fleet_, runs_, queue_wait_);
+      pass_seconds_.Observe(SteadySeconds() - start);
+      dispatch_time_ = runs_.now();
+    }
   }
+  absl::SleepFor(kBreath);
+  const absl::MutexLock lock(mutex_);
   if (const absl::Status status = Commit(); !status.ok()) {
     ABSL_LOG_EVERY_N_SEC(ERROR, 10) << status.message();
     return;
@@ -159,7 +173,16 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
                                                       kWorkerProtocol, "; upgrade the older one"));
   }
   if (!IsPlainName(report.name())) return BadField("name", kPlainNameRule);
+  {
+    const absl::MutexLock lock(inbox_mutex_);
+    if (links_.contains(&link) && inbox_.size() < kMaxInbox) {
+      inbox_.emplace_back(&link, std::move(report));
+      woken_ = true;
+      return absl::OkStatus();
+    }
+  }
   const absl::MutexLock lock(mutex_);
+  ReadInbox();
   WorkerEntry& worker = fleet_[report.name()];
   if (worker.report.instance() != report.instance()) {
     if (worker.link != nullptr) {
@@ -175,6 +198,25 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
     worker.link = &link;
     needs_dispatch_ = true;
   }
+  Hear(worker, std::move(report));
+  const absl::MutexLock inbox_lock(inbox_mutex_);
+  links_.insert(&link);
+  woken_ = true;
+  return absl::OkStatus();
+}
+
+void Cluster::ReadInbox() {
+  absl::ReleasableMutexLock lock(inbox_mutex_);
+  auto reports = std::exchange(inbox_, {});
+  lock.Release();
+  for (auto& [link, report] : reports) {
+    // On its next link, a worker sends again whatever was not stored.
+    const auto found = fleet_.find(report.name());
+    if (found != fleet_.end() && found->second.link == link) Hear(found->second, std::move(report));
+  }
+}
+
+void Cluster::Hear(WorkerEntry& worker, v1::WorkerReport report) {
   google::protobuf::RepeatedPtrField<v1::TaskReport> tasks;
   tasks.Swap(report.mutable_tasks());
   needs_dispatch_ |= !SameDevices(worker.report, report);
@@ -187,12 +229,17 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
     runs_.Apply(worker, task);
   }
   if (worker.winding_down()) WindDown(worker);
-  worker.needs_orders = woken_ = true;
-  return absl::OkStatus();
+  worker.needs_orders = true;
 }
 
 void Cluster::Disconnect(WorkerLink& link, const std::string& name) {
   const absl::MutexLock lock(mutex_);
+  ReadInbox();
+  {
+    const absl::MutexLock inbox_lock(inbox_mutex_);
+    links_.erase(&link);
+    woken_ = true;
+  }
   const auto found = fleet_.find(name);
   if (found == fleet_.end() || found->second.link != &link) return;
   WorkerEntry& worker = found->second;
@@ -200,7 +247,7 @@ void Cluster::Disconnect(WorkerLink& link, const std::string& name) {
   worker.link = nullptr;
   // One that said it was leaving, and holds nothing, is not worth waiting for.
   if (worker.report.leaving() && worker.reported_tasks.empty()) {
-    worker.lost = worker.needs_saving = woken_ = true;
+    worker.lost = worker.needs_saving = true;
     runs_.LoseParts(worker, "has shut down");
   }
 }
@@ -219,7 +266,8 @@ absl::StatusOr<v1::Worker> Cluster::SetDrained(const std::string& name, bool dra
   WorkerEntry& worker = found->second;
   worker.drained = drained;
   if (drained) WindDown(worker);
-  worker.needs_saving = needs_dispatch_ = woken_ = true;
+  worker.needs_saving = needs_dispatch_ = true;
+  Wake();
   v1::Worker view = View(worker);
   ABSL_RETURN_IF_ERROR(Commit());
   return view;

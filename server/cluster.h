@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -59,7 +60,8 @@ class Cluster {
 
   // Workers' and operators' calls.
 
-  // The first report on a link connects the worker. `link` must live until Disconnect.
+  // The first report on a link connects the worker, and later ones wait for the next Tick. `link`
+  // must live until Disconnect.
   absl::Status Report(WorkerLink& link, v1::WorkerReport report);
   void Disconnect(WorkerLink& link, const std::string& name);
   v1::ListWorkersResponse ListWorkers();
@@ -77,6 +79,9 @@ class Cluster {
   // Commits, has the loop schedule, and returns the job.
   absl::StatusOr<v1::Job> Publish(const JobEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Commit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Wake();
+  void ReadInbox() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Hear(WorkerEntry& worker, v1::WorkerReport report) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WindDown(WorkerEntry& worker) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Store& store_;
@@ -87,12 +92,17 @@ class Cluster {
   JobTable jobs_ ABSL_GUARDED_BY(mutex_);
   Fleet fleet_ ABSL_GUARDED_BY(mutex_);
   Runs runs_ ABSL_GUARDED_BY(mutex_);
-  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
   bool needs_dispatch_ ABSL_GUARDED_BY(mutex_) = false;
   double unchecked_seconds_ ABSL_GUARDED_BY(mutex_) = 0;
   double dispatch_time_ ABSL_GUARDED_BY(mutex_) = 0;
   Histogram queue_wait_ ABSL_GUARDED_BY(mutex_);
   Histogram pass_seconds_ ABSL_GUARDED_BY(mutex_);
+
+  // Keeps a large fleet's reports from queueing for `mutex_` ahead of users' calls.
+  absl::Mutex inbox_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  std::set<const WorkerLink*> links_ ABSL_GUARDED_BY(inbox_mutex_);
+  std::vector<std::pair<const WorkerLink*, v1::WorkerReport>> inbox_ ABSL_GUARDED_BY(inbox_mutex_);
+  bool woken_ ABSL_GUARDED_BY(inbox_mutex_) = false;
 };
 
 }  // namespace temper

@@ -108,7 +108,8 @@ absl::StatusOr<JobEntry*> Cluster::Find(const Caller& caller, const std::string&
 }
 
 absl::StatusOr<v1::Job> Cluster::Publish(const JobEntry& entry) {
-  needs_dispatch_ = woken_ = true;
+  needs_dispatch_ = true;
+  Wake();
   ABSL_RETURN_IF_ERROR(Commit());
   return View(entry);
 }
@@ -250,7 +251,7 @@ absl::StatusOr<v1::Profile> Cluster::ProfileJob(const Caller& caller, const std:
   const std::shared_ptr<const v1::Profile> earlier = entry->profile;
   const std::string task = entry->record.run().task_id();
   runs_.RequestTrace(*entry);
-  woken_ = true;
+  Wake();
 
   auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     const JobEntry* now = jobs_.Find(id);
@@ -332,7 +333,8 @@ absl::StatusOr<v1::JobPlan> Cluster::Ask(const Caller& caller, v1::JobSpec spec,
   }
   ABSL_RETURN_IF_ERROR(CheckRoom(record, /*writes=*/false));
   JobEntry& entry = jobs_.Add(std::move(record), query);
-  needs_dispatch_ = woken_ = true;
+  needs_dispatch_ = true;
+  Wake();
   const absl::Cleanup forget = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     entry.query->abandoned = true;
     entry.record.has_run() ? runs_.Cancel(entry) : jobs_.Remove(entry);

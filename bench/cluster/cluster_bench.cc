@@ -4,7 +4,8 @@
 //   ./dev build cluster_bench && ./dev exec cluster_bench WORKERS [SECONDS]
 //
 // The controller, with its database on disk and ten teams, runs in this process. Its workers and
-// users reach it over gRPC on loopback. The fleet is full, and ten jobs a worker are queued.
+// users reach it over gRPC on loopback. The fleet is full, and at least ten jobs a worker are
+// queued.
 #include <algorithm>
 #include <iostream>
 #include <list>
@@ -17,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "bench/cluster/simulated_worker.h"
+#include "common/job.h"
 #include "common/text.h"
 #include "grpcpp/create_channel.h"
 #include "server/cluster.h"
@@ -45,13 +47,42 @@ fs::path WriteConfig(const fs::path& dir, int gpus) {
   return dir / "config.yaml";
 }
 
+// Seeded jobs that run for up to five minutes, of which one in fifty is urgent. A named job
+// outranks and outlasts the rest.
+class Jobs {
+ public:
+  explicit Jobs(fs::path dir) : dir_(std::move(dir)) {}
+
+  int NextTeam() { return static_cast<int>(random_() % kTeams); }
+
+  v1::JobSpec Next(int team, const std::string& name) {
+    constexpr std::array kRanks = {1, 1, 1, 2, 4, 4, 8, 8, 16, 32};
+    const fs::path home = dir_ / absl::StrCat(team);
+    v1::JobSpec spec;
+    spec.set_name(name);
+    spec.mutable_model()->set_source("Qwen/Qwen3.8-27B");
+    spec.mutable_data()->add_train((home / "chats.jsonl").string());
+    spec.mutable_output()->set_dir((home / RandomHex(8)).string());
+    spec.mutable_training()->set_max_steps(name.empty() ? 5 + random_() % 295 : 1 << 30);
+    spec.mutable_resources()->set_device(v1::DEVICE_CUDA);
+    spec.mutable_resources()->set_ranks(kRanks[random_() % kRanks.size()]);
+    spec.mutable_resources()->set_priority(!name.empty() ? 2 : random_() % 50 == 0 ? 1 : 0);
+    return spec;
+  }
+
+ private:
+  const fs::path dir_;
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
+};
+
 class Bench {
  public:
   Bench(const fs::path& dir, int workers)
-      : dir_(dir),
+      : jobs_(dir),
         store_(*Store::Open(dir / "db")),
         access_(*Access::Open(WriteConfig(dir, workers * SimulatedWorker::kGpus), dir, *store_)),
-        cluster_(*Cluster::Open(*store_, *access_, {}, dir)),
+        cluster_(*Cluster::Open(StoreWithQueue(workers * (kQueuedJobsPerWorker + 2)), *access_, {},
+                                dir)),
         server_(*RpcServer::Start("127.0.0.1:0", false, *cluster_, *access_, *store_, calls_)),
         stub_(v1::JobService::NewStub(Connect())) {
     for (int team = 0; team < kTeams; ++team) {
@@ -65,15 +96,12 @@ class Bench {
     std::thread([this] { ReportEverySecond(); }).detach();
   }
 
-  void FillQueue() {
+  void FillFleet() {
     watched_ = Create("watched");
-    const auto wanted = std::ssize(workers_) * kQueuedJobsPerWorker;
-    while (true) {
-      const Counts now = Count();
-      std::cerr << now.queued << " jobs are queued, and " << now.preparing << " preparing\n";
-      if (now.queued >= wanted) return;
-      // A few more, for those that start meanwhile.
-      for (int i = now.queued + now.preparing; i < wanted + wanted / 50; ++i) Create();
+    const int64_t gpus = std::ssize(workers_) * SimulatedWorker::kGpus;
+    const Caller anyone{.role = v1::ROLE_OPERATOR};
+    while (Count().busy_gpus < gpus * 95 / 100 ||
+           cluster_->GetJob(anyone, watched_)->progress().step() == 0) {
       absl::SleepFor(absl::Seconds(1));
     }
   }
@@ -125,7 +153,6 @@ class Bench {
 
  private:
   struct Counts {
-    int preparing = 0;
     int queued = 0;
     int busy_gpus = 0;
     uint64_t starts = 0;
@@ -164,27 +191,35 @@ class Bench {
     }
   }
 
-  // Jobs run for up to five minutes, and one in fifty is urgent. A named job outlasts the rest.
   std::string Create(const std::string& name = "") {
-    constexpr std::array kRanks = {1, 1, 1, 2, 4, 4, 8, 8, 16, 32};
-    const size_t team = name.empty() ? random_() % kTeams : 0;
-    const fs::path home = dir_ / absl::StrCat(team);
+    const int team = name.empty() ? jobs_.NextTeam() : 0;
     v1::CreateJobRequest request;
     request.set_request_id(RandomHex(16));
-    v1::JobSpec& spec = *request.mutable_spec();
-    spec.set_name(name);
-    spec.mutable_model()->set_source("Qwen/Qwen3.8-27B");
-    spec.mutable_data()->add_train((home / "chats.jsonl").string());
-    spec.mutable_output()->set_dir((home / request.request_id()).string());
-    spec.mutable_training()->set_max_steps(name.empty() ? 5 + random_() % 295 : 1 << 30);
-    spec.mutable_resources()->set_device(v1::DEVICE_CUDA);
-    spec.mutable_resources()->set_ranks(kRanks[random_() % kRanks.size()]);
-    spec.mutable_resources()->set_priority(!name.empty() ? 2 : random_() % 50 == 0 ? 1 : 0);
+    *request.mutable_spec() = jobs_.Next(team, name);
     grpc::ClientContext context;
     Authorise(users_[team], context);
     v1::Job job;
     ABSL_CHECK_OK(FromGrpc(stub_->CreateJob(&context, request, &job)));
     return job.id();
+  }
+
+  // In one transaction, which is much quicker than a call for each job.
+  Store& StoreWithQueue(int length) {
+    JobTable table;
+    for (int i = 0; i < length; ++i) {
+      const int team = jobs_.NextTeam();
+      v1::JobRecord record;
+      v1::Job& job = *record.mutable_job();
+      job.set_id("job-" + RandomHex(6));
+      job.set_team(absl::StrCat("t", team));
+      *job.mutable_spec() = jobs_.Next(team, "");
+      ABSL_CHECK_OK(CompleteSpec(*job.mutable_spec()));
+      job.mutable_plan()->set_min_memory_bytes(SimulatedWorker::kJobMemory);
+      record.set_output_path(job.spec().output().dir());
+      table.SetState(table.Add(std::move(record)), v1::JOB_STATE_QUEUED);
+    }
+    ABSL_CHECK_OK(table.Commit(*store_, {}));
+    return *store_;
   }
 
   Counts Count() {
@@ -195,7 +230,6 @@ class Bench {
       for (const prometheus::ClientMetric& metric : family.metric) {
         const std::string series =
             family.name + (metric.label.empty() ? "" : " " + metric.label[0].value);
-        if (series == "temper_jobs preparing") counts.preparing = metric.gauge.value;
         if (series == "temper_jobs queued") counts.queued = metric.gauge.value;
         if (series == "temper_gpus busy") counts.busy_gpus = metric.gauge.value;
         if (series == "temper_queue_wait_seconds") counts.starts = metric.histogram.sample_count;
@@ -205,7 +239,7 @@ class Bench {
     return counts;
   }
 
-  const fs::path dir_;
+  Jobs jobs_;
   RpcMetrics calls_;
   const std::unique_ptr<Store> store_;
   const std::unique_ptr<Access> access_;
@@ -216,7 +250,6 @@ class Bench {
   std::vector<std::unique_ptr<SimulatedWorker>> workers_;
   std::list<Watcher> watchers_;
   std::string watched_;
-  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed): every run gets the same jobs.
 };
 
 }  // namespace
@@ -235,7 +268,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   const auto dir = temper::fs::temp_directory_path() / ("temper-bench-" + temper::RandomHex(4));
   temper::fs::create_directory(dir);
   temper::Bench bench(dir, workers);
-  bench.FillQueue();
+  bench.FillFleet();
   bench.Measure(seconds);
   bench.StallWatchers();
   bench.Measure(seconds);

@@ -15,6 +15,7 @@ namespace temper {
 class SimulatedWorker : public grpc::ClientBidiReactor<v1::ConnectRequest, v1::ConnectResponse> {
  public:
   static constexpr int kGpus = 8;
+  static constexpr int64_t kJobMemory = int64_t{60} << 30;
 
   SimulatedWorker(const Endpoint& controller, int number)
       : stub_(v1::WorkerService::NewStub(*OpenChannel(controller))) {
@@ -61,7 +62,7 @@ class SimulatedWorker : public grpc::ClientBidiReactor<v1::ConnectRequest, v1::C
     const v1::JobSpec& spec = task.spec.spec();
     if (!task.spec.has_train()) {
       *report.mutable_prepared()->mutable_spec() = spec;
-      report.mutable_prepared()->mutable_plan()->set_min_memory_bytes(int64_t{60} << 30);
+      report.mutable_prepared()->mutable_plan()->set_min_memory_bytes(kJobMemory);
       return report.set_ended(true);
     }
     const bool leads = task.spec.train().host() == 0;
