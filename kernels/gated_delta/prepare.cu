@@ -48,7 +48,8 @@ TEMPER_DEVICE Item FindItem(const Problem& p, int chunks, unsigned index) {
   const int key_head = index / parts - chunk * p.key_heads;
   const int first = index % parts * kMostHeads;
   const int heads = p.group - first < kMostHeads ? p.group - first : kMostHeads;
-  return {p.chunks[chunk], key_head, key_head * p.group + first, heads};
+  // The row's end was written last, and may still be in the L2 cache.
+  return {p.chunks[chunks - 1 - chunk], key_head, key_head * p.group + first, heads};
 }
 
 // Column 0 has the most work. It moves from warp to warp with the head, and with the blocks that

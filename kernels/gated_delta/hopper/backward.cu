@@ -92,11 +92,11 @@ TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
     Pairs pairs{};
     float dv_dot_u[2];
 #pragma unroll
-    for (const float share : rows.carried) pairs.carried += share * rows.factors[0].decay;
+    for (const float share : terms.carried) pairs.carried += share * rows.factors[0].decay;
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       const int token = 2 * Lane() + k;
-      pairs.reads[k] = terms.reads[0][token] + terms.reads[1][token];
+      pairs.reads[k] = terms.chunk_reads[token] + terms.query_reads[token] + terms.key_reads[token];
 #pragma unroll
       for (const auto& writes : terms.chunk_writes) pairs.reads[k] -= writes[token];
       pairs.writes[k] = terms.state_writes[token];
@@ -124,6 +124,7 @@ TEMPER_DEVICE void Compute(BackwardShared& shared) {
       if constexpr (kGroup == 0) {
         QueryGradients(work);
       } else {
+        Finish<0>(d_state);  // Its operands' registers are needed.
         KeyGradients(work);
       }
     }

@@ -38,18 +38,13 @@ TEMPER_DEVICE void NoteRow(float (&rows)[kChunk], int slot, float value) {
   if ((Lane() & 3) == 0) rows[Token(slot)] = value;
 }
 
-// Waits for the gradients. A norm takes away their part along its vector.
-// Leaves the result in the vectors' place.
-TEMPER_DEVICE void BackThroughNorm(const Work& work, HeadTile& vectors, HeadSums& gradients,
-                                   float InverseNorms::* norm) {
-  Bf16Block stored[kHeadBlocks];
-#pragma unroll
-  for (int d = 0; d < kHeadBlocks; ++d) stored[d] = Left(vectors, OwnBlock(), d);
-  Finish<0>(gradients);
-  work.shared.multiplied.Arrive(work.n);
+// A norm takes away the gradient's part along its vector. Leaves the result in `tile`, which
+// `vectors` came from.
+TEMPER_DEVICE void BackThroughNorm(const Work& work, HeadTile& tile, const HeadSums& vectors,
+                                   HeadSums& gradients, float InverseNorms::* norm) {
   RowDots dots;
 #pragma unroll
-  for (int d = 0; d < kHeadBlocks; ++d) dots.Add(Widen(stored[d]), gradients[d]);
+  for (int d = 0; d < kHeadBlocks; ++d) dots.Add(vectors[d], gradients[d]);
   float along[2];
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
@@ -59,10 +54,9 @@ TEMPER_DEVICE void BackThroughNorm(const Work& work, HeadTile& vectors, HeadSums
   work.shared.multiplied.Wait(work.n);
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) {
-    const Block vector = Widen(stored[d]);
 #pragma unroll
-    for (int e = 0; e < 8; ++e) gradients[d].x[e] -= along[RowSlot(e)] * vector.x[e];
-    Put(vectors, OwnBlock(), d, ToBf16(gradients[d]));
+    for (int e = 0; e < 8; ++e) gradients[d].x[e] -= along[RowSlot(e)] * vectors[d].x[e];
+    Put(tile, OwnBlock(), d, ToBf16(gradients[d]));
   }
   work.shared.finished.ArriveWithStores(work.n);
 }
@@ -164,34 +158,59 @@ TEMPER_DEVICE void QueryGradients(const Work& work) {
   float writes[kChunkBlocks][4];
   FormPairs(work, reads, writes);
   shared.paired.Wait(work.n);
+  shared.state_ring.full.Wait(work.n);
 
-  HeadSums dq;
+  HeadSums dy_state;
   StartGroup<kHeadBlocks>(
-      [&](int v) { Start(dq, Across(tiles.dy, v), Down(shared.state, v), v > 0); });
+      [&](int v) { Start(dy_state, Across(tiles.dy, v), Down(shared.state, v), v > 0); });
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
     StoreColumnSums(writes[j], shared.terms.chunk_writes[OwnBlock()] + 16 * j);
   }
-  Bf16Block q[kHeadBlocks];
 #pragma unroll
-  for (int d = 0; d < kHeadBlocks; ++d) q[d] = Left(tiles.q, OwnBlock(), d);
+  for (int slot = 0; slot < 2; ++slot) {
+    NoteRow(shared.terms.chunk_reads, slot, SumLanes<1, 4>(reads[slot]));
+  }
+  HeadSums dq;
+  StartGroup<kChunkBlocks>([&](int j) { Start(dq, Across(shared.a, j), Down(tiles.k, j), j > 0); });
   const float factors[2] = {work.rows.factors[Token(0)].query_read,
                             work.rows.factors[Token(1)].query_read};
 
-  Finish<0>(dq);
+  Finish<0>(dy_state, dq);
   shared.state_ring.empty.Arrive(work.n);
+  shared.multiplied.Arrive(work.n);
   RowDots state_reads;
+  HeadSums q;
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) {
-    dq[d] = Scale(dq[d], [&](int e) { return factors[RowSlot(e)]; });
-    state_reads.Add(Widen(q[d]), dq[d]);
+    q[d] = Widen(Left(tiles.q, OwnBlock(), d));
+    state_reads.Add(q[d], dy_state[d]);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) dq[d].x[e] += factors[RowSlot(e)] * dy_state[d].x[e];
   }
-  StartGroup<kChunkBlocks>([&](int j) { Start(dq, Across(shared.a, j), Down(tiles.k, j)); }, dq);
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
-    NoteRow(shared.terms.reads[0], slot, state_reads.Total(slot) + SumLanes<1, 4>(reads[slot]));
+    NoteRow(shared.terms.query_reads, slot, factors[slot] * state_reads.Total(slot));
   }
-  BackThroughNorm(work, tiles.q, dq, &InverseNorms::query);
+  BackThroughNorm(work, tiles.q, q, dq, &InverseNorms::query);
+}
+
+// Notes S . dS. Any order of the elements will do.
+TEMPER_DEVICE void DotStates(const Work& work) {
+  constexpr int kGroupThreads = kGroupWarps * 32;
+  const int thread = ThreadIndex() % kGroupThreads;
+  const auto piece = [&](const SharedState& state, int n) {
+    const uint4 bits = reinterpret_cast<const uint4*>(&state)[n + thread];
+    return Widen(Bf16Block{{bits.x, bits.y, bits.z, bits.w}});
+  };
+  RowDots dots;
+#pragma unroll 4
+  for (int n = 0; n < kStateBytes / 16; n += kGroupThreads) {
+    dots.Add(piece(work.shared.state, n), piece(work.shared.d_state, n));
+  }
+  work.shared.state_ring.empty.Arrive(work.n);
+  const float sum = SumLanes<4, 32>(dots.Total(0) + dots.Total(1));
+  if (Lane() == 0) work.shared.terms.carried[OwnBlock()] = sum;
 }
 
 TEMPER_DEVICE void KeyGradients(const Work& work) {
@@ -199,6 +218,7 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
   StageTiles& tiles = work.tiles;
   HeadSums dk;
   HeadSums u_d_state;
+  shared.state_ring.full.Wait(work.n);
   shared.u_ring.full.Wait(work.n);
   shared.scanned.Wait(work.n);
   StartGroup<kHeadBlocks>([&](int v) {
@@ -209,7 +229,6 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
 
   Finish<0>(dk, u_d_state);
   shared.u_ring.empty.Arrive(work.n);
-  shared.state_ring.empty.Arrive(work.n);
   RowDots reads;
   RowDots writes;
 #pragma unroll
@@ -225,7 +244,7 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
   }
 #pragma unroll
   for (int slot = 0; slot < 2; ++slot) {
-    NoteRow(shared.terms.reads[1], slot, -factors[slot].key_read * reads.Total(slot));
+    NoteRow(shared.terms.key_reads, slot, -factors[slot].key_read * reads.Total(slot));
     NoteRow(shared.terms.state_writes, slot, factors[slot].key_write * writes.Total(slot));
   }
   shared.paired.Wait(work.n);
@@ -236,7 +255,13 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
         Start(dk, Down(shared.b, j), Down(tiles.k, j));
       },
       dk);
-  BackThroughNorm(work, tiles.k, dk, &InverseNorms::key);
+  DotStates(work);
+  HeadSums k;
+#pragma unroll
+  for (int d = 0; d < kHeadBlocks; ++d) k[d] = Widen(Left(tiles.k, OwnBlock(), d));
+  Finish<0>(dk);
+  shared.multiplied.Arrive(work.n);
+  BackThroughNorm(work, tiles.k, k, dk, &InverseNorms::key);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

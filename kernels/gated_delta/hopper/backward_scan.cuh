@@ -11,24 +11,7 @@
 
 namespace temper::kernels::gated_delta::hopper {
 
-// Notes S . dS, and decays dS.
-TEMPER_DEVICE void CarryState(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
-  work.shared.state_ring.full.Wait(work.n);
-  const float decay = work.rows.factors[0].decay;
-  float sums[4] = {};
-#pragma unroll
-  for (int d = 0; d < kHeadBlocks; ++d) {
-    const Block state = Widen(Left(work.shared.state.halves[group], OwnBlock(), d));
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      sums[e % 4] += state.x[e] * d_state[d].x[e];
-      d_state[d].x[e] *= decay;
-    }
-  }
-  const float carried = SumLanes<1, 32>((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  if (Lane() == 0) work.rows.carried[Warp()] = carried;
-}
-
+// Leaves the last products of `d_state` running.
 TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
   BackwardShared& shared = work.shared;
   StageTiles& tiles = work.tiles;
@@ -52,6 +35,11 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
     dy[i] = LeftTransposed(tiles.dy.panels[group], i, OwnBlock());
     read[i] = ToBf16(ScaleTokens(Widen(dy[i]), factors, i, &ScanFactors::query_read));
   }
+  const float decay = factors[0].decay;
+#pragma unroll
+  for (Block& block : d_state) block = Scale(block, [&](int) { return decay; });
+  Pin(d_state);
+  Pin(read);
   shared.triangle_ring.full.Wait(work.n);
   Block dv[kChunkBlocks];
   StartGroup<kChunkBlocks>(
@@ -59,7 +47,7 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
 #pragma unroll
         for (int j = 0; j <= i; ++j) Start(dv[j], dy[i], Across(shared.triangles, j, i + 1), j < i);
       },
-      dy, read);
+      dy);
 
   Finish<1>(du);
   Bf16Block written[kChunkBlocks];
@@ -73,8 +61,7 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
         for (int j = 0; j <= i; ++j) Start(dv[j], written[i], Down(shared.triangles, i, j));
       },
       written);
-  CarryState(work, group, d_state);
-  StartGroup<kChunkBlocks>([&](int i) { Start(d_state, read[i], Down(tiles.q, i)); }, d_state);
+  StartGroup<kChunkBlocks>([&](int i) { Start(d_state, read[i], Down(tiles.q, i)); });
 
   Finish<1>(dv);
   shared.triangle_ring.empty.Arrive(work.n);
@@ -87,7 +74,6 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
   }
   StartGroup<kChunkBlocks>([&](int i) { Start(d_state, erased[i], Down(tiles.k, i)); }, erased);
   shared.scanned.ArriveWithStores(work.n);
-  Finish<0>(d_state);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

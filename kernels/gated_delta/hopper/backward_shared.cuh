@@ -18,15 +18,17 @@ struct StageRows {
   ScanFactors factors[kChunk];
   GateRow gates[kChunk];
   InverseNorms norms[kChunk];
-  float carried[kComputingWarps];  // The warps' shares of S . dS.
 };
 
 // The pairs of gate_sums.cuh, by token.
 struct GateTerms {
-  float reads[2][kChunk];                    // The warpgroups' shares of all that it reads.
-  float chunk_writes[kChunkBlocks][kChunk];  // Those it writes, by their reader's block.
-  float state_writes[kChunk];                // Its pair with the state after the chunk.
-  float diagonal[kChunk];                    // What B's would be: -dv . u / |k|^2
+  float chunk_reads[kChunk];                 // Those within the chunk that it reads.
+  float chunk_writes[kChunkBlocks][kChunk];  // Those that it writes, by their reader's block.
+  float query_reads[kChunk];                 // Its two pairs with the state before the chunk.
+  float key_reads[kChunk];
+  float state_writes[kChunk];  // Its pair with the state after the chunk.
+  float carried[kGroupWarps];  // The warps' shares of S . dS.
+  float diagonal[kChunk];      // What B's would be: -dv . u / |k|^2
 };
 
 struct BackwardShared {

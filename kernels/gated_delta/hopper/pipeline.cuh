@@ -25,11 +25,12 @@ template <int kSlots = 1>
 class Event {
  public:
   TEMPER_DEVICE void Init(int warps) {
-    for (uint64_t& barrier : barriers_) InitBarrier(barrier, warps);
+    for (uint64_t& barrier : barriers_) InitBarrier(barrier, warps * 32);
   }
+  // One lane could arrive for all, but is no faster, and compute-sanitizer would report races.
   TEMPER_DEVICE void Arrive(uint32_t n) {
     SyncWarp();
-    if (Lane() == 0) ArriveAt(barrier(n));
+    ArriveAt(barrier(n));
   }
   // For what a product or the copy engine will read.
   TEMPER_DEVICE void ArriveWithStores(uint32_t n) {
@@ -139,9 +140,19 @@ class Filler {
   }
 
   TEMPER_DEVICE void Load(Triangles<kChunk>& triangles, const Problem& p, const Step& step) {
+    const int bytes = length_ * sizeof(TrianglePiece);
+    if (Lane() == 0) {
+      ExpectBytes(barrier(), kTrianglePieces * bytes);
+      const TrianglePiece* from = PieceOf(p, step.head, 0, step.start);
+#pragma unroll
+      for (int piece = 0; piece < kTrianglePieces; ++piece, from += p.tokens) {
+        LoadBytes(triangles.pieces[piece], from, bytes, barrier());
+      }
+    }
 #pragma unroll 1
-    for (int piece = 0; piece < kTrianglePieces; ++piece) {
-      Load(triangles.pieces[piece], PieceOf(p, step.head, piece, step.start));
+    for (int token = length_ + Lane(); token < kChunk; token += 32) {
+#pragma unroll
+      for (auto& piece : triangles.pieces) reinterpret_cast<uint4&>(piece[token]) = {};
     }
   }
 
@@ -150,7 +161,7 @@ class Filler {
       ExpectBytes(barrier(), bytes);
       LoadBytes(to, from, bytes, barrier());
     }
-#pragma unroll 1
+#pragma unroll 4
     for (int n = bytes / 16 + Lane(); n < room / 16; n += 32) static_cast<uint4*>(to)[n] = {};
   }
 
