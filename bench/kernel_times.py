@@ -70,11 +70,16 @@ def main() -> None:
 
     kernels.sort(key=lambda kernel: kernel["ts"])
     idle, end = 0.0, kernels[0]["ts"]
+    stream_ends: dict[int, float] = {}
     microseconds: Counter[str] = Counter()
     for kernel in kernels:
         idle += max(0, kernel["ts"] - end)
         end = max(end, kernel["ts"] + kernel["dur"])
-        microseconds[short_name(kernel["name"])] += kernel["dur"]
+        # A kernel can start early and wait for the one before it.
+        stream = kernel["args"]["stream"]
+        start = max(kernel["ts"], stream_ends.get(stream, 0))
+        stream_ends[stream] = max(start, kernel["ts"] + kernel["dur"])
+        microseconds[short_name(kernel["name"])] += round(stream_ends[stream] - start)
     calls = Counter(short_name(kernel["name"]) for kernel in kernels)
     print(f"step {(end - kernels[0]['ts']) / 1e3:.1f} ms, idle {idle / 1e3:.1f} ms")
     for name, time in microseconds.most_common():

@@ -24,7 +24,8 @@ constexpr int kDefaultRehearsalSteps = 10;
 // Lets a benchmark set diagnostics for the ranks that a real worker starts.
 v1::RankTask WithDiagnostics(v1::RankTask task) {
   const char* json = std::getenv("TEMPER_DIAGNOSTICS");
-  if (json != nullptr && !google::protobuf::util::JsonStringToMessage(json, task.mutable_diagnostics()).ok()) {
+  if (json != nullptr &&
+      !google::protobuf::util::JsonStringToMessage(json, task.mutable_diagnostics()).ok()) {
     throw std::runtime_error("TEMPER_DIAGNOSTICS is not a RankTask.Diagnostics in JSON");
   }
   return task;

@@ -24,6 +24,7 @@ struct Event {
   double start;
   double seconds;
   int64_t launch;  // Shared by a kernel and the call that queued it.
+  int64_t stream;
 };
 
 struct Trace {
@@ -32,14 +33,24 @@ struct Trace {
     for (const auto& entry : json.at("traceEvents")) {
       if (entry.value("ph", "") != "X") continue;
       const std::string kind = entry.value("cat", "");
-      const Event event{
-          entry.value("name", ""), entry.value("ts", 0.0) / 1e6, entry.value("dur", 0.0) / 1e6,
-          entry.contains("args") ? entry["args"].value("correlation", int64_t{0}) : 0};
+      const auto args = entry.value("args", nlohmann::json::object());
+      const Event event{entry.value("name", ""), entry.value("ts", 0.0) / 1e6,
+                        entry.value("dur", 0.0) / 1e6, args.value("correlation", int64_t{0}),
+                        args.value("stream", int64_t{0})};
       if (kind == "kernel" || kind == "gpu_memset" || kind == "gpu_memcpy")
         kernels.push_back(event);
       if (kind == "cuda_runtime" || kind == "cuda_driver" || kind == "cpu_op")
         calls.push_back(event);
       if (kind == "user_annotation") scopes.push_back(event);
+    }
+    // A kernel can start early and wait for the one before it, which is not its own time.
+    std::ranges::stable_sort(kernels, {}, &Event::start);
+    std::map<int64_t, double> ends;
+    for (Event& kernel : kernels) {
+      double& end = ends[kernel.stream];
+      const double start = std::max(kernel.start, end);
+      end = std::max(start, kernel.start + kernel.seconds);
+      kernel.seconds = end - start;
     }
   }
 
@@ -71,7 +82,8 @@ std::vector<Profile::Entry> Tabulate(const std::vector<Event>& events) {
 }
 
 bool IsProduct(const std::string& name) {
-  const auto marks = {"nvjet", "gemm", "cublas", "cutlass", "aten::mm", "aten::addmm"};
+  const auto marks = {"ProductKernel", "nvjet",    "gemm",       "cublas",
+                      "cutlass",       "aten::mm", "aten::addmm"};
   return std::ranges::any_of(marks, [&](const char* mark) { return name.find(mark) != name.npos; });
 }
 

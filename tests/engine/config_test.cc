@@ -56,9 +56,9 @@ TEST(Config, CountsThe27bsParametersAndWork) {
   const ModelConfig config = ParseModelConfig(kQwen27b);
   EXPECT_EQ(ParameterLayout(config).ParameterCount(), 26'895'998'464);
   const double linear_weights = 25'621'954'560;
-  EXPECT_DOUBLE_EQ(ModelFlops(config, 1000, 1000 * 1000),
-                   (6 * linear_weights + 18.0 * 48 * 48 * 128 * 128) * 1000 +
-                       6.0 * 16 * 24 * 256 * 1000 * 1000);
+  EXPECT_DOUBLE_EQ(
+      ModelFlops(config, 1000, 1000 * 1000),
+      (6 * linear_weights + 18.0 * 48 * 48 * 128 * 128) * 1000 + 6.0 * 16 * 24 * 256 * 1000 * 1000);
 }
 
 }  // namespace

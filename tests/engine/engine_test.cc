@@ -48,7 +48,8 @@ class TinyModel {
     for (const Piece& piece : PiecesOf(layout_, {})) {
       const Tensor weights = engine_.StateOf(piece).weights;
       engine_.ops().FillNormal(weights, ++seed, 0, 0.4F);
-      if (piece.parameter->init == Init::kLogDecay) std::fill_n(weights.as<float>(), piece.size, -5);
+      if (piece.parameter->init == Init::kLogDecay)
+        std::fill_n(weights.as<float>(), piece.size, -5);
     }
   }
 
@@ -56,7 +57,7 @@ class TinyModel {
   Floats Losses(const Pack& pack, int first, int count) {
     Floats losses;
     for (int i = first; i < first + count; ++i) {
-      const Pack one{pack.ids, pack.bounds, {pack.target_rows[i]}, {pack.target_ids[i]}};
+      Pack one{pack.ids, pack.bounds, {pack.target_rows[i]}, {pack.target_ids[i]}};
       losses.push_back(static_cast<float>(engine_.Evaluate({1, [&](int) { return one; }, 1})));
     }
     return losses;

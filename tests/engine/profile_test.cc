@@ -10,7 +10,8 @@ using ::testing::DoubleNear;
 using ::testing::HasSubstr;
 using ::testing::Pointwise;
 
-// Kernels of 40, 20 and 10 ms, the second of them queued while recomputing, and a collective.
+// Kernels of 40, 20 and 10 ms, the second of them queued while recomputing and the third
+// started early, and a collective.
 constexpr char kTrace[] = R"trace({"traceEvents": [
   {"ph": "M", "name": "process_name"},
   {"ph": "X", "cat": "user_annotation", "name": "recompute", "ts": 100, "dur": 50},
@@ -20,8 +21,8 @@ constexpr char kTrace[] = R"trace({"traceEvents": [
   {"ph": "X", "cat": "kernel", "name": "nvjet_a", "ts": 20, "dur": 40000, "args": {"correlation": 1}},
   {"ph": "X", "cat": "kernel", "name": "nvjet_a", "ts": 40020, "dur": 20000, "args": {"correlation": 2}},
   {"ph": "X", "cat": "kernel", "name": "void temper::kernels::(anonymous namespace)::Norm<1>(int)",
-   "ts": 60020, "dur": 10000, "args": {"correlation": 3}},
-  {"ph": "X", "cat": "kernel", "name": "ncclDevKernel", "ts": 0, "dur": 5000, "args": {"correlation": 4}}
+   "ts": 55020, "dur": 15000, "args": {"correlation": 3}},
+  {"ph": "X", "cat": "kernel", "name": "ncclDevKernel", "ts": 0, "dur": 5000, "args": {"stream": 1}}
 ]})trace";
 
 ProfileFacts Facts() {
@@ -35,6 +36,7 @@ TEST(Profile, DividesTheStepIntoItsParts) {
   facts.waits = {0, 0.002, 0.003, 0.001, 0};
   const Profile profile = AnalyseTrace(kTrace, facts);
   std::vector<double> milliseconds;
+  milliseconds.reserve(profile.parts.size());
   for (const Profile::Entry& part : profile.parts) milliseconds.push_back(1e3 * part.seconds);
   EXPECT_THAT(milliseconds, Pointwise(DoubleNear(1e-6), {36, 9, 18, 7, 24, 2, 4}));
   EXPECT_EQ(profile.largest_loss, "host");
