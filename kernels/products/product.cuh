@@ -76,10 +76,11 @@ class Claims {
 // Tiles go band by band, and in a band column by column, so that those running at one time form a
 // square whose operands stay in the L2 cache.
 struct Tiling {
+  static constexpr uint32_t kBand = 8;
+
   uint32_t* counter;
-  uint32_t down;  // In clusters' tiles, as are the next two.
+  uint32_t down;  // In clusters' tiles, as is the next.
   uint32_t across;
-  uint32_t band;
   int col_step;     // From a tile's first column to the next tile's.
   int second_side;  // From a tile's first column to that of its second side.
   int steps;        // Of a tile's sums.
@@ -88,10 +89,10 @@ struct Tiling {
 
   // This block's first row and column.
   TEMPER_INLINE int2 Corner(uint32_t index) const {
-    const uint32_t band_index = index / (band * across);
-    const uint32_t height = min(band, down - band_index * band);
-    const uint32_t within = index - band_index * band * across;
-    const uint32_t row = band_index * band + within % height;
+    const uint32_t band_index = index / (kBand * across);
+    const uint32_t height = min(kBand, down - band_index * kBand);
+    const uint32_t within = index - band_index * kBand * across;
+    const uint32_t row = band_index * kBand + within % height;
     const uint32_t col = band_index % 2 == 0 ? within / height : across - 1 - within / height;
     return {static_cast<int>((row * kCluster + cute::block_rank_in_cluster()) * kTileRows),
             static_cast<int>(col) * col_step};
@@ -308,7 +309,6 @@ void Multiply(const Matrix& a, const Matrix& b, int cols, int col_step, int seco
       .tiling = {.counter = queue.counter,
                  .down = static_cast<uint32_t>(DivideUp(a.rows, kCluster * kTileRows)),
                  .across = static_cast<uint32_t>(DivideUp(cols, col_step)),
-                 .band = static_cast<uint32_t>(queue.band),
                  .col_step = col_step,
                  .second_side = second_side,
                  .steps = static_cast<int>(DivideUp(a.cols, kPanelCols))},

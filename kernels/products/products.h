@@ -12,7 +12,6 @@ namespace temper::kernels {
 struct ProductQueue {
   uint32_t* counter = nullptr;  // On the device. Zero before and after each product.
   cudaStream_t stream = nullptr;
-  int band = 8;
 };
 
 // The kernels serve any sizes, but have one large tile, which suits only these.
