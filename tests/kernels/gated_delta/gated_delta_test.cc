@@ -176,7 +176,7 @@ TEST_P(GatedDeltaTest, QueriesAndKeysNearAndAtZero) {
   ExpectMatchesReference(c);
 }
 
-// More than a block has warps to prepare them.
+// More than a block prepares at once.
 TEST_P(GatedDeltaTest, ManyValueHeadsAKeyHead) { ExpectMatchesReference(RandomCase(2, 18, {67})); }
 
 TEST_P(GatedDeltaTest, MoreExamplesThanTheGridHasRoomFor) {
