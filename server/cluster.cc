@@ -1,6 +1,7 @@
 #include "server/cluster.h"
 
 #include <chrono>
+#include <ranges>
 
 #include "absl/log/absl_log.h"
 #include "absl/time/clock.h"
@@ -22,6 +23,8 @@ constexpr double kLongestRoundSeconds = 1;
 constexpr absl::Duration kBreath = absl::Microseconds(200);
 // While the loop is held up, workers then wait for it, and their reports take no more memory.
 constexpr size_t kMaxInbox = 10'000;
+// An answer that changes no order only lets the worker forget events, which can wait.
+constexpr int kEventsPerAnswer = 32;
 constexpr double kForgetLostSeconds = 24 * 3600;
 
 double SteadySeconds() {
@@ -196,7 +199,7 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
     ABSL_LOG(INFO) << "worker " << report.name() << " is connected";
     if (worker.link != nullptr) worker.link->Close();
     worker.link = &link;
-    needs_dispatch_ = true;
+    worker.needs_orders = needs_dispatch_ = true;
   }
   Hear(worker, std::move(report));
   const absl::MutexLock inbox_lock(inbox_mutex_);
@@ -227,9 +230,13 @@ void Cluster::Hear(WorkerEntry& worker, v1::WorkerReport report) {
   for (const v1::TaskReport& task : tasks) {
     worker.reported_tasks.insert(task.id());
     runs_.Apply(worker, task);
+    worker.needs_orders |= std::ranges::any_of(task.events(), [](const v1::TaskEvent& event) {
+      return event.sequence() % kEventsPerAnswer == 0;
+    });
   }
   if (worker.winding_down()) WindDown(worker);
-  worker.needs_orders = true;
+  worker.needs_orders |= worker.report.leaving() ||
+                         !std::ranges::equal(worker.reported_tasks, std::views::keys(worker.tasks));
 }
 
 void Cluster::Disconnect(WorkerLink& link, const std::string& name) {

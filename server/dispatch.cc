@@ -106,7 +106,6 @@ class Problem {
   }
 
   void AddQueued(JobEntry& entry) {
-    if (entry.job().spec().resources().device() != kind_) return;
     state_.queued.push_back(Describe(entry));
     queued_.push_back(&entry);
   }
@@ -241,14 +240,16 @@ void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
               Histogram& queue_wait) {
   DispatchPreparing(jobs, fleet, runs);
   const absl::Time now = absl::Now();
-  for (const v1::Device kind : {v1::DEVICE_CUDA, v1::DEVICE_CPU}) {
-    Problem problem(config, kind);
-    for (const auto& [ticket, entry] : jobs.InState(v1::JOB_STATE_QUEUED)) {
-      if (IsReady(*entry, jobs, now)) problem.AddQueued(*entry);
-    }
-    if (problem.empty()) continue;
-    for (const auto& [name, worker] : fleet) problem.AddWorker(worker);
-    problem.Solve(runs, queue_wait);
+  Problem gpus(config, v1::DEVICE_CUDA);
+  Problem cpus(config, v1::DEVICE_CPU);
+  for (const auto& [ticket, entry] : jobs.InState(v1::JOB_STATE_QUEUED)) {
+    if (!IsReady(*entry, jobs, now)) continue;
+    (entry->job().spec().resources().device() == v1::DEVICE_CPU ? cpus : gpus).AddQueued(*entry);
+  }
+  for (Problem* problem : {&gpus, &cpus}) {
+    if (problem->empty()) continue;
+    for (const auto& [name, worker] : fleet) problem->AddWorker(worker);
+    problem->Solve(runs, queue_wait);
   }
 }
 

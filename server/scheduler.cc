@@ -72,7 +72,9 @@ class Pass {
     std::map<int, std::map<int, std::deque<int>>, std::greater<>> levels;  // by priority and team
     std::vector<int> by_age(state_.queued.size());
     std::iota(by_age.begin(), by_age.end(), 0);
-    std::ranges::sort(by_age, {}, [&](int i) { return state_.queued[i].ticket; });
+    if (!std::ranges::is_sorted(state_.queued, {}, &Job::ticket)) {
+      std::ranges::sort(by_age, {}, [&](int i) { return state_.queued[i].ticket; });
+    }
     for (const int i : by_age) {
       levels[state_.queued[i].priority][state_.queued[i].team].push_back(i);
     }

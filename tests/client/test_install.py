@@ -1,4 +1,4 @@
-"""The SDK as users install it. Its build needs no network here, as the environment has the tools."""
+"""The SDK as users install it, built with the environment's tools so as to need no network."""
 
 import shutil
 import sys

@@ -60,7 +60,9 @@ def test_connection_needs_tls_from_the_right_authority(site, tmp_path):
         client = temper.Client(site.cluster.address, token=site.red_token, ca=ca, patience=0)
         with client, pytest.raises(temper.Unavailable):
             client.team()
-    assert "red" in site.cluster.grpcurl("temper.v1.JobService/GetTeam", token=site.red_token).stdout
+    assert (
+        "red" in site.cluster.grpcurl("temper.v1.JobService/GetTeam", token=site.red_token).stdout
+    )
 
 
 def test_every_method_needs_a_token(site):
@@ -227,7 +229,9 @@ def test_hub_token_serves_one_team_and_shows_nowhere(site, tmp_path, request):
     job = site.cluster.wait(site.red.create(job_spec(site.red_home, "org/gated")))
     assert job.spec.model.revision == hub.repos["org/gated"].commit("main")
     with pytest.raises(temper.InvalidArgument) as refusal:
-        site.blue.plan(job_spec(site.blue_home, "org/gated", model={"revision": job.spec.model.revision}))
+        site.blue.plan(
+            job_spec(site.blue_home, "org/gated", model={"revision": job.spec.model.revision})
+        )
     assert refusal.value.field == "model.source"
     assert secret not in f"{job}{list(site.red.logs(job))}{refusal.value}"
     for file in (*site.cluster.folder.rglob("*"), *site.red_home.rglob("*")):
@@ -240,7 +244,10 @@ def test_limits_on_uploads_messages_jobs_and_requests(site, tmp_path):
     job = job_file(tmp_path / "laptop", site.model, output={"dir": "out"})
     refused = site.cluster.temper("submit", job, token=site.red_token, check=False)
     assert "an upload may have at most 1000 B" in refused.stderr
-    for chunk, cause in (({"path": "a", "data": "A" * 2000}, "at most"), ({"path": "../a"}, "plain")):
+    for chunk, cause in (
+        ({"path": "a", "data": "A" * 2000}, "at most"),
+        ({"path": "../a"}, "plain"),
+    ):
         refused = site.cluster.grpcurl(
             "temper.v1.JobService/UploadFiles",
             body={"chunk": chunk},

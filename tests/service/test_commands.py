@@ -37,7 +37,9 @@ def test_downloaded_adapter_is_uploaded_to_start_the_next_job(make_cluster, smal
     assert job.progress.eval_loss == logged(tmp_path / "out", "eval_loss")[-1]
     cluster.temper("download", job.id, "-o", tmp_path / "copy")
 
-    second = job_file(tmp_path, small_model, 1, "next", data=data, model={"adapter": "copy/adapter"})
+    second = job_file(
+        tmp_path, small_model, 1, "next", data=data, model={"adapter": "copy/adapter"}
+    )
     later = cluster.wait(cluster.json("submit", second, "--upload")["id"])
     assert "/uploads/" in later.spec.model.adapter and later.spec.lora.rank == 4
     assert later.progress.initial_eval_loss == pytest.approx(job.progress.eval_loss, rel=1e-4)

@@ -66,7 +66,9 @@ class Saboteur:
         return self.draw.uniform(0.1, 2) + self.draw.choice([0, deadline + 1])
 
     def _kill(self, daemons):
-        return self._harm(daemons, lambda d: d.kill(), lambda d: d.start(), self._outage(WORKER_TIMEOUT))
+        return self._harm(
+            daemons, lambda d: d.kill(), lambda d: d.start(), self._outage(WORKER_TIMEOUT)
+        )
 
     def _freeze(self, daemons):
         stop, go = (lambda d: d.process.suspend()), (lambda d: d.process.resume())
@@ -132,7 +134,9 @@ def test_every_job_ends_once_with_undisturbed_weights(make_cluster, undisturbed,
 
     expected = {1: (undisturbed.losses, undisturbed.weights)}
     for ranks in set(RANK_COUNTS) - {1}:
-        job = cluster.client.wait(cluster.client.create(spec(f"calm{ranks}", ranks)), timeout=PATIENCE)
+        job = cluster.client.wait(
+            cluster.client.create(spec(f"calm{ranks}", ranks)), timeout=PATIENCE
+        )
         expected[ranks] = logged(job.spec.output.dir, "loss"), weights(job.model_dir)
 
     def submit_and_watch(number):

@@ -77,7 +77,16 @@ def test_chats_train_into_a_model_that_transformers_loads(small_model, tmp_path)
     assert result["progress"]["eval_loss"] == logged(tmp_path / "out", "eval_loss")[-1]
 
     step = result["checkpoints"][0]["step"]
-    exported = json.loads(run("temper", "export", job, f"--step={step}", "--json", "--set=optimizer.learning_rate=1e-2").stdout)
+    exported = json.loads(
+        run(
+            "temper",
+            "export",
+            job,
+            f"--step={step}",
+            "--json",
+            "--set=optimizer.learning_rate=1e-2",
+        ).stdout
+    )
     assert exported["model_dir"] == str(tmp_path / f"out/model-step-{step}")
     assert mean_loss(load_model(exported["model_dir"]), examples) < before
 

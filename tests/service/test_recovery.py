@@ -17,7 +17,9 @@ def failed_attempt(cluster, job):
     return cluster.until(job, lambda job: job.attempts[0].HasField("failure")).attempts[0]
 
 
-def test_training_carries_on_while_the_controller_is_away(make_cluster, undisturbed, disk, tmp_path):
+def test_training_carries_on_while_the_controller_is_away(
+    make_cluster, undisturbed, disk, tmp_path
+):
     cluster = make_cluster(env=disk.env)
     job = cluster.client.create(undisturbed.spec(tmp_path))
     events = cluster.client.events(job)

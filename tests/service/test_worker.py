@@ -8,9 +8,13 @@ POOLS = {"weights", "gradients", "optimizer", "activations", "workspace", "runti
 POOLS |= {"weight_buffers", "gradient_buffers"}
 
 
-def test_rank_0s_worker_counts_the_whole_jobs_real_tokens(make_cluster, small_model, disk, tmp_path):
+def test_rank_0s_worker_counts_the_whole_jobs_real_tokens(
+    make_cluster, small_model, disk, tmp_path
+):
     # A step is two packs of 50 slots, each with 40 tokens and 15 targets.
-    write_rows(tmp_path / "rows.jsonl", [{"input_ids": [7] * 40, "labels": [-100] * 25 + [7] * 15}] * 2)
+    write_rows(
+        tmp_path / "rows.jsonl", [{"input_ids": [7] * 40, "labels": [-100] * 25 + [7] * 15}] * 2
+    )
     training = {"epochs": 999, "tokens_per_micro_batch": 50, "micro_batches_per_step": 2}
     cluster = make_cluster([1, 1], env=disk.env)
     spec = job_spec(tmp_path, small_model, 999, training=training, resources={"ranks": 2})
@@ -31,7 +35,9 @@ def test_rank_0s_worker_counts_the_whole_jobs_real_tokens(make_cluster, small_mo
     assert not [name for name in second if name.startswith("temper_job")]
     for rank, series in enumerate((first, second)):
         labels = [labels for labels, _ in series["temper_rank_memory_bytes"]]
-        assert {(label["rank"], label["pool"]) for label in labels} == {(str(rank), p) for p in POOLS}
+        assert {(label["rank"], label["pool"]) for label in labels} == {
+            (str(rank), p) for p in POOLS
+        }
 
     cluster.client.cancel(job)
     for worker in cluster.workers:
