@@ -59,7 +59,7 @@ absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
                                                   : fs::current_path();
   std::string& source = *spec.mutable_model()->mutable_source();
   std::error_code ignored;
-  if (source.starts_with('.') || source.starts_with('~') ||
+  if (source.starts_with('.') || source.starts_with('~') || std::ranges::count(source, '/') > 1 ||
       fs::is_directory(base / source, ignored)) {
     Resolve(base, source);
   }

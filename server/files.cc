@@ -65,7 +65,7 @@ absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
   if (cancelled()) return absl::CancelledError("the upload was cut short");
   if (files == 0) return BadField("chunk", "is missing: the upload has no file");
   fs::path target = uploads / hash.Hex().substr(0, 32);
-  const absl::Status published = receiver.Publish(target);
+  absl::Status published = receiver.Publish(target);
   if (!published.ok() && !absl::IsAlreadyExists(published)) return published;
   return target;
 }

@@ -53,7 +53,7 @@ absl::StatusOr<std::string> DefaultAddress(const std::string& controller) {
   if (IsLocalAddress(controller)) return "127.0.0.1";
   const addrinfo hints{.ai_family = AF_INET, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  getaddrinfo(HostName().c_str(), nullptr, &hints, &found);
+  if (getaddrinfo(HostName().c_str(), nullptr, &hints, &found) != 0) found = nullptr;
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
     std::array<char, NI_MAXHOST> text{};

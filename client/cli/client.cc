@@ -53,7 +53,7 @@ class Client::Caller {
   }
 
   absl::Status Explain(const grpc::Status& result) const {
-    const absl::Status status = FromGrpc(result);
+    absl::Status status = FromGrpc(result);
     if (!IsBreak(status)) return status;
     return absl::UnavailableError(absl::StrCat("the controller at ", endpoint_.address,
                                                " is not available: ", status.message()));
@@ -69,7 +69,7 @@ class Client::Caller {
         context->set_deadline(std::chrono::system_clock::now() + kDeadline);
       }
       Response response;
-      const absl::Status status = Explain((stub_.*method)(context.get(), request, &response));
+      absl::Status status = Explain((stub_.*method)(context.get(), request, &response));
       if (status.ok()) return response;
       if (style != Style::kRepeatable || !IsBreak(status) || absl::Now() > last_try) return status;
     }

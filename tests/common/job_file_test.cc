@@ -128,6 +128,8 @@ TEST_F(JobFileTest, RelativePathsStartAtTheFile) {
               ::testing::ElementsAre((dir_ / "a.jsonl").string(), "hf://datasets/x/y"));
   EXPECT_EQ(file.spec.data().template_(), dir_.parent_path() / "t.jinja");
   EXPECT_EQ(file.spec.output().dir(), dir_ / "out");
+  EXPECT_EQ(Read(kLeast, {"model.source=no/such/folder"})->spec.model().source(),
+            dir_ / "no/such/folder");
 }
 
 TEST_F(JobFileTest, TemplateArgumentsKeepTheirTypes) {

@@ -103,7 +103,8 @@ class World {
       if (live.slices.empty()) continue;
       // A job that is saving does not train.
       if (live.yields_in < 0 && --live.work_left == 0) done.push_back(live.submitter);
-      if (live.yields_in >= 0 && live.yields_in-- == 0) live.slices.clear();
+      if (live.yields_in == 0) live.slices.clear();
+      if (live.yields_in >= 0) --live.yields_in;
     }
     jobs_.remove_if([](const Live& live) { return live.work_left == 0; });
     for (const Submitter* submitter : done) Submit(*submitter);
