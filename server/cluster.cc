@@ -19,7 +19,7 @@ constexpr double kDispatchSeconds = 1;
 // A longer gap between rounds means that the controller was held up. It heard nobody in that time,
 // so the time must not count against anybody.
 constexpr double kLongestRoundSeconds = 1;
-// Lets the calls that waited for one half of a round in before the other.
+// Lets the calls that waited for one part of a round in before the next.
 constexpr absl::Duration kBreath = absl::Microseconds(200);
 // While the loop is held up, workers then wait for it, and their reports take no more memory.
 constexpr size_t kMaxInbox = 10'000;
@@ -117,7 +117,11 @@ void Cluster::Tick(double elapsed_seconds) {
     ReadInbox();
     unchecked_seconds_ += elapsed_seconds;
     if (unchecked_seconds_ >= kCheckSeconds) runs_.Advance(std::exchange(unchecked_seconds_, 0));
-
+    Commit().IgnoreError();  // The last part of the round tries again.
+  }
+  absl::SleepFor(kBreath);
+  {
+    const absl::MutexLock lock(mutex_);
     needs_dispatch_ |= runs_.TakeFreed() || runs_.now() - dispatch_time_ >= kDispatchSeconds;
     if (std::exchange(needs_dispatch_, false)) {
       const double start = SteadySeconds();

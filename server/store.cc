@@ -66,7 +66,12 @@ absl::Status Store::Migrate() {
         "the database has schema version ", version, ", and this controller knows only up to ",
         kMigrations.size(), "; run a newer controller, or restore a backup"));
   }
-  std::string script = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;";
+  // Each running job rewrites the same few pages at every step. So the cache holds them all, and
+  // the log, whose copying into the database holds up every writer, is copied only once it has 64
+  // MiB.
+  std::string script =
+      "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+      "PRAGMA cache_size = 16384; PRAGMA wal_autocheckpoint = 16384;";
   for (size_t next = version; next < kMigrations.size(); ++next) {
     absl::StrAppend(&script, "BEGIN;", kMigrations[next], "PRAGMA user_version = ", next + 1,
                     "; COMMIT;");
@@ -113,9 +118,10 @@ absl::StatusOr<std::vector<Store::Row>> Store::Run(const std::string& sql,
 absl::Status Store::Apply(const Batch& batch) {
   ABSL_RETURN_IF_ERROR(Run("BEGIN IMMEDIATE").status());
   for (const auto& [table, row] : batch.puts) {
-    ABSL_RETURN_IF_ERROR(Run(absl::StrCat("REPLACE INTO ", NameOf(table), " VALUES (?, ?)"),
-                             {row.key, Blob{row.data}})
-                             .status());
+    // Unlike REPLACE, this leaves the row in its place and the index alone.
+    const std::string put = absl::StrCat("INSERT INTO ", NameOf(table),
+                                         " VALUES (?1, ?2) ON CONFLICT DO UPDATE SET data = ?2");
+    ABSL_RETURN_IF_ERROR(Run(put, {row.key, Blob{row.data}}).status());
   }
   for (const Batch::Entry& entry : batch.appends) {
     ABSL_RETURN_IF_ERROR(
