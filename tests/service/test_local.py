@@ -105,7 +105,7 @@ def test_ctrl_c_saves_and_the_same_command_resumes_on_other_ranks(undisturbed, d
     family = train.children(recursive=True)
     ports = [c for process in family for c in process.net_connections("inet")]
     controller = next(p for p in family if p.name().startswith("temper-control"))
-    socket = Path(controller.net_connections("unix")[0].laddr)
+    [socket] = {Path(c.laddr) for c in controller.net_connections("unix") if c.laddr}
     assert not ports and stat.S_IMODE(socket.parent.stat().st_mode) == 0o700
 
     os.killpg(train.pid, signal.SIGINT)
