@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import REAL_HEADS, make_examples, make_model
-from tests.support.ranks import Job, gradients_job
+from tests.support.ranks import Job, gradients_job, own_host
 from tests.support.reference import assert_close, assert_identical, relative_errors, train_reference
 
 EXAMPLES = make_examples([200, 130, 65, 64, 3, 2, 180])
@@ -25,10 +25,6 @@ def device(request):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model"), dtype=torch.bfloat16, **REAL_HEADS)
-
-
-def own_host(rank):
-    return {"NCCL_HOSTID": f"host-{rank}"}
 
 
 def changed(model, folder, change):

@@ -11,7 +11,7 @@ import transformers
 
 from tests.support.models import REAL_HEADS, load_model, make_examples, make_model
 from tests.support.packing import steps_of
-from tests.support.ranks import Job, gradients_job
+from tests.support.ranks import Job, gradients_job, own_host
 from tests.support.reference import (
     assert_close,
     assert_identical,
@@ -28,11 +28,6 @@ EXAMPLES = make_examples([1000, 900, 700, 513, 400, 300, 130, 65, 64, 63, 4, 3, 
 ROWS = {"tokens_per_micro_batch": 1024}
 EXACT = {**ROWS, "deterministic": True}
 PLAIN = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
-
-
-def own_host(rank):
-    """NCCL lets ranks share a GPU only if it takes them for different hosts."""
-    return {"NCCL_HOSTID": f"host-{rank}"}
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,11 @@ DEFAULTS = {
 }
 
 
+def own_host(rank):
+    """NCCL lets ranks share a GPU only if it takes them for different hosts."""
+    return {"NCCL_HOSTID": f"host-{rank}"}
+
+
 def write_shards(folder, examples):
     folder.mkdir(parents=True, exist_ok=True)
     columns = {
