@@ -41,7 +41,7 @@ TEMPER_INLINE void ToScoreGradients(Scores& d, const Scores& p, const QueryStati
 // Passes p, in bf16, from each thread of one warpgroup to its twin in the other.
 class Handover {
  public:
-  TEMPER_INLINE void Init() { ring_.Init(kWarpgroup / kWarp, kWarpgroup / kWarp); }
+  TEMPER_INLINE void Init() { ring_.Init(kWarpgroup, kWarpgroup); }
 
   TEMPER_INLINE void Give(uint32_t n, const Factor<kQueries>& p) {
     ring_.WaitUntilEmpty(n);

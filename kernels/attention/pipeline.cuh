@@ -38,8 +38,8 @@ struct Pipeline {
   Ring<kStreamedSlots> streamed_ring;
 
   TEMPER_INLINE void Init() {
-    resident_ring.Init(1, kComputingWarps);
-    streamed_ring.Init(1, kComputingWarps);
+    resident_ring.Init(kWarp, kComputingWarps * kWarp);
+    streamed_ring.Init(kWarp, kComputingWarps * kWarp);
   }
 
   class Loader {

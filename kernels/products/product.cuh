@@ -271,7 +271,7 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   if (threadIdx.x == 0) {
     shared.stages.Init(1, kCluster * 2 * kGroupWarps);
-    shared.halves.Init(2 * kGroupWarps, kFinishers / kWarp);
+    shared.halves.Init(2 * kGroupWarps * kWarp, kFinishers);
     shared.claims.Init();
     cute::prefetch_tma_descriptor(&pass.a);
     cute::prefetch_tma_descriptor(&pass.b);
