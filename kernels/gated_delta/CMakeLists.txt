@@ -4,7 +4,7 @@ temper_library(temper_gated_delta_common
 
 temper_library(temper_gated_delta_hopper
   SOURCES hopper/backward.cu hopper/forward.cu hopper/tensor_map.cc
-  DEPS temper_gated_delta_common)
+  DEPS temper_gated_delta_common temper_hopper)
 set_target_properties(temper_gated_delta_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # CUTLASS's headers.
 target_include_directories(temper_gated_delta_hopper SYSTEM PRIVATE "${TEMPER_PREFIX}/include")

@@ -15,38 +15,43 @@ decltype(&cuTensorMapEncodeTiled) FindEncoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-constexpr cuuint32_t kPanel = 64;
+constexpr int kPanel = 64;
 
-template <size_t kRank>
-CUtensorMap Encode(void* data, const std::array<cuuint64_t, kRank>& sizes,
-                   const std::array<cuuint64_t, kRank - 1>& strides,
-                   const std::array<cuuint32_t, kRank>& box) {
+}  // namespace
+
+CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> outer) {
   static const auto encode = FindEncoder();
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  constexpr int kMaxRank = 3;
+  std::array<cuuint64_t, kMaxRank> sizes = {static_cast<cuuint64_t>(columns)};
+  std::array<cuuint64_t, kMaxRank - 1> strides = {};
+  std::array<cuuint32_t, kMaxRank> box = {kPanel};
+  const std::array<cuuint32_t, kMaxRank> steps = {1, 1, 1};
+  cuuint32_t rank = 1;
+  for (const Axis& axis : outer) {
+    sizes.at(rank) = axis.size;
+    strides[rank - 1] = axis.stride * sizeof(uint16_t);
+    box[rank++] = axis.box;
+  }
   CUtensorMap map;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, kRank, data, sizes.data(), strides.data(),
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rank, data, sizes.data(), strides.data(),
              box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
-    throw std::runtime_error("the driver refused the layout of a kernel's operand, with error " +
+    throw std::runtime_error("the driver refused a matrix whose rows are " +
+                             std::to_string(strides[0]) + " bytes apart, with error " +
                              std::to_string(result));
   }
   return map;
 }
 
-}  // namespace
-
 CUtensorMap TileMap(const Matrix& m, int rows, int head_dim) {
-  return Encode<3>(
-      m.data, {kPanel, static_cast<cuuint64_t>(m.rows), static_cast<cuuint64_t>(m.cols / kPanel)},
-      {m.stride * sizeof(*m.data), kPanel * sizeof(*m.data)},
-      {kPanel, static_cast<cuuint32_t>(rows), head_dim / kPanel});
+  return TensorMap(m.data, kPanel,
+                   {{m.rows, m.stride, rows}, {m.cols / kPanel, kPanel, head_dim / kPanel}});
 }
 
 CUtensorMap PanelMap(const Matrix& m, int rows) {
-  return Encode<2>(m.data, {static_cast<cuuint64_t>(m.cols), static_cast<cuuint64_t>(m.rows)},
-                   {m.stride * sizeof(*m.data)}, {kPanel, static_cast<cuuint32_t>(rows)});
+  return TensorMap(m.data, m.cols, {{m.rows, m.stride, rows}});
 }
 
 }  // namespace temper::kernels::hopper

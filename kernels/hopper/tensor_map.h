@@ -3,9 +3,21 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+#include <initializer_list>
+
 #include "kernels/matrix.h"
 
 namespace temper::kernels::hopper {
+
+struct Axis {
+  int64_t size;
+  int64_t stride;  // In elements.
+  int box;         // How much of it one copy takes.
+};
+
+// For bf16 with one or two axes outside the columns. A copy takes 64 columns, and swizzles them.
+CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> outer);
 
 // Lets the copy engine fetch `rows` rows of one head as a SharedTile, from the coordinates
 // (0, row, the head's first column / 64). Rows past the matrix read as zeros.

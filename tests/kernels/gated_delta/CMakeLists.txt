@@ -17,7 +17,7 @@ set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
 temper_test(gated_delta_emulated_test
   SOURCES gated_delta_test.cc emulator/copy_engine.cc emulator/emulator.cc emulator/instructions.cc
-          emulator/products.cc ${kernels}
+          emulator/products.cc ${kernels} "${PROJECT_SOURCE_DIR}/kernels/hopper/tensor_map.cc"
   DEPS gated_delta_testing)
 target_include_directories(gated_delta_emulated_test BEFORE PRIVATE emulator)
 target_compile_definitions(gated_delta_emulated_test PRIVATE TEMPER_EMULATED)
