@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
     RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Matrix y) {
   FollowPrevious();
   __shared__ float sums[kWarp];
-  NormaliseRow<kAdd>(x, residual, scale, blockIdx.x, sums,
+  NormaliseRow<kAdd>({x, blockIdx.x}, x, residual, scale, blockIdx.x, sums,
                      [&](int64_t row, int col, const Floats& out) { Store(y, row, col, out); });
 }
 

@@ -35,11 +35,11 @@ struct RowPart {
   __device__ Floats operator[](int v) const { return Unpack(bits[v]); }
 };
 
-// Both passes hand each vector of their result to write(row, col, values). `sums` is for BlockSum.
+// Both passes hand each vector of their result to write(row, col, values). `part` is this thread's
+// of x's row, and `sums` is for BlockSum.
 template <bool kAdd, typename Write>
-__device__ void NormaliseRow(const Matrix& x, const Matrix& residual, const NormScale& scale,
-                             int64_t row, float* sums, Write&& write) {
-  RowPart<kForward> part(x, row);
+__device__ void NormaliseRow(RowPart<kForward> part, const Matrix& x, const Matrix& residual,
+                             const NormScale& scale, int64_t row, float* sums, Write&& write) {
   if constexpr (kAdd) {
     const RowPart<kForward> addends(residual, row);
 #pragma unroll

@@ -1,5 +1,6 @@
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "bench/kernels/workloads.h"
 
@@ -12,8 +13,16 @@ constexpr DType kE5M2 = DType::kE5M2;
 Tensor Bytes(Operands& o, DType type, int64_t cols) { return o.TakeApart(type, kTokens, cols); }
 Tensor Turned(Operands& o, DType type, int64_t cols) { return o.TakeApart(type, cols, kTokens); }
 
-// As in training, each scale lasts, and so is nearly always a right guess.
-Tensor Scale(Timer& timer) { return Tensor::Vector(timer.Allocate(sizeof(float)).data, kF32, 1); }
+Tensor Floats(Timer& timer, int64_t size, float value) {
+  const std::vector<float> values(size, value);
+  const Tensor bytes = timer.Allocate(size * sizeof(float));
+  cuda_ops::Check(cudaMemcpy(bytes.data, values.data(), bytes.bytes(), cudaMemcpyHostToDevice));
+  return Tensor::Vector(bytes.data, kF32, size);
+}
+
+// As in training, each scale lasts, and so is nearly always a right guess. For that, no operand may
+// hold another's result, and no result's largest value may lie where two scales meet.
+Tensor Scale(Timer& timer) { return Floats(timer, 1, 1); }
 
 void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t h = s.hidden;
@@ -23,8 +32,9 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   const Tensor scale = Scale(timer);
   const Tensor second = Scale(timer);
   const Tensor third = Scale(timer);
-  const Tensor weight = Tensor::Vector(timer.Allocate(h * sizeof(float)).data, kF32, h);
-  ops.FillNormal(weight, 1, 0, 0.1F);
+  const Tensor weight = Floats(timer, h, 1 - s.norm_offset);
+  const Tensor gated_weight = Floats(timer, s.value_dim, 1);
+  const Tensor d_weight = Floats(timer, h, 0);
   timer.Randomise(ops);
   const auto time = [&](const std::string& name, const Run& run) {
     timer.Moving("FP8 " + name, run);
@@ -38,8 +48,7 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, weight, result(o, h)); });
   time("RmsNormBackward", [&](Operands& o) {
     ops.RmsNormBackward(Rows(o, h), Rows(o, h), weight, Rows(o, h),
-                        {o.TakeApart(kBf16, kTokens, h), Bytes(o, kE5M2, h), {}, scale},
-                        Small(o, h));
+                        {o.TakeApart(kBf16, kTokens, h), Bytes(o, kE5M2, h), {}, scale}, d_weight);
   });
   time("SwiGlu", [&](Operands& o) {
     ops.SwiGlu({Rows(o, 2 * n), Bytes(o, kE4M3, 2 * n), {}, second}, result(o, n));
@@ -55,9 +64,8 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   if (!s.attention_gate) return;
   time("AttentionGate",
        [&](Operands& o) { ops.AttentionGate(Rows(o, q), Rows(o, 2 * q, 0.5), result(o, q)); });
-  time("GatedRmsNorm", [&](Operands& o) {
-    ops.GatedRmsNorm(Rows(o, v), Rows(o, v), weight.Cols(0, s.value_dim), result(o, v));
-  });
+  time("GatedRmsNorm",
+       [&](Operands& o) { ops.GatedRmsNorm(Rows(o, v), Rows(o, v), gated_weight, result(o, v)); });
 }
 
 // With the transposes that the products make for themselves in training.

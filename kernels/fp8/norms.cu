@@ -31,8 +31,11 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
   __shared__ float sums[2][kWarp];
   Writer<Format::kE4M3> writer(y);
   int turn = 0;
+  RowPart<kForward> next(x, blockIdx.x);
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x, turn ^= 1) {
-    NormaliseRow<kAdd>(x, residual, scale, row, sums[turn], writer);
+    const RowPart<kForward> part = next;
+    next = {x, row + gridDim.x};
+    NormaliseRow<kAdd>(part, x, residual, scale, row, sums[turn], writer);
   }
   attempt.End(writer.quantiser);
 }
@@ -50,9 +53,12 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
 
 void RmsNorm(Matrix x, Matrix residual, NormScale scale, Forms y, Queue queue) {
   const int threads = ThreadsFor(x.cols, kForward);
+  // Every block ends with atomics on one address, so more blocks than this are slower.
+  const int64_t limit =
+      std::min<int64_t>(x.rows, 8 * DeviceAttribute(cudaDevAttrMultiProcessorCount));
   for (const bool second : {false, true}) {
     const auto kernel = residual.data && !second ? RmsNormKernel<true> : RmsNormKernel<false>;
-    Launch(kernel, {ResidentBlocks(kernel, threads, x.rows), threads, queue.stream}, x, residual,
+    Launch(kernel, {ResidentBlocks(kernel, threads, limit), threads, queue.stream}, x, residual,
            scale, y, Attempt{queue.search, second});
   }
   if (y.transposed.data) Transpose(y, queue.stream);
