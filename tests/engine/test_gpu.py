@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from tests.support.long_reference import loss_and_gradients
 from tests.support.models import REAL_HEADS, load_model, make_examples, make_model
 from tests.support.packing import steps_of
 from tests.support.ranks import Job, gradients_job, own_host
@@ -76,9 +77,9 @@ def test_one_example_of_32768_tokens_and_hundreds_of_16(tmp_path):
         job = gradients_job(
             tmp_path / str(copies), model, examples * copies, resources=GPU, training=training
         )
-        expected = train_reference(model, [examples], job.spec["optimizer"], "cuda")
-        assert job.train().metrics("loss") == pytest.approx(expected.losses, rel=1e-3)
-        assert_close(job.state("first_moments"), expected.first_gradients, 0.05)
+        loss, gradients = loss_and_gradients(model, examples)
+        assert job.train().metrics("loss") == pytest.approx([loss], rel=1e-3)
+        assert_close(job.state("first_moments"), {n: g.cpu() for n, g in gradients.items()}, 0.05)
 
 
 @pytest.mark.parametrize(("hosts", "group"), [("aa", 2), ("aaaa", 4), ("aabb", 2)])

@@ -1,0 +1,61 @@
+"""Qwen3.5-2B at its real size. These need a GPU of 80 GB to themselves, and 32 GB of disk."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+
+import pytest
+import torch
+
+from bench.workload import MODELS
+from tests.support.long_reference import loss_and_gradients
+from tests.support.models import make_examples, make_model
+from tests.support.ranks import gradients_job
+from tests.support.reference import relative_errors
+
+pytestmark = pytest.mark.gpu
+
+CONFIG = json.loads((MODELS / "qwen3.5-2b/config.json").read_text()) | {"dtype": torch.bfloat16}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    if torch.cuda.mem_get_info()[1] < 80e9:
+        pytest.skip("needs a GPU of 80 GB")
+    folder = tmp_path_factory.mktemp("model")
+    with torch.device("cuda"):
+        return make_model(folder, **CONFIG, layer_types=None)
+
+
+def worst_of_each_kind(gradients, expected):
+    worst = defaultdict(float)
+    for name, error in relative_errors(gradients, expected).items():
+        assert error >= 0, f"{name} is NaN"
+        kind = re.sub(r"^model\.(layers\.\d+\.)?", "", name)
+        worst[kind] = max(worst[kind], error)
+    return worst
+
+
+@pytest.mark.parametrize(("count", "length"), [(1, 32768), (512, 16)])
+def test_one_pack_matches_transformers(count, length, model, tmp_path):
+    torch.cuda.empty_cache()
+    examples = make_examples([length] * count, vocab=CONFIG["vocab_size"])
+    training = {"tokens_per_micro_batch": count * length}
+    job = gradients_job(
+        tmp_path, model, examples, resources={"device": "DEVICE_CUDA"}, training=training
+    ).train()
+    losses = job.metrics("loss")
+    gradients = {name: moment.cuda() for name, moment in job.state("first_moments").items()}
+    shutil.rmtree(job.out)
+
+    loss, expected = loss_and_gradients(model, examples)
+    errors = worst_of_each_kind(gradients, expected)
+    del gradients
+    in_bf16 = worst_of_each_kind(loss_and_gradients(model, examples, torch.bfloat16)[1], expected)
+    print(f"loss {losses[0]:.5f}, against {loss:.5f}")
+    for kind, error in errors.items():
+        print(f"{kind}: {error:.2%}; transformers in bf16 {in_bf16[kind]:.2%}")
+    assert losses == pytest.approx([loss], rel=1e-3)
+    # Small models are held to 5%. Through 24 layers, bf16 itself may be further off than that.
+    assert not {kind: error for kind, error in errors.items() if error > max(0.05, in_bf16[kind])}
