@@ -1,9 +1,10 @@
 """Measures Temper and the peer on every workload, and prints docs/performance.md's table.
 
-./dev run python -m bench.table
+./dev peer python -m bench.table
 """
 
 import argparse
+import importlib.util
 import json
 import subprocess
 import sys
@@ -34,6 +35,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="measure Temper alone")
     args = parser.parse_args()
+    if not args.no_peer and not all(map(importlib.util.find_spec, ("fla", "torchao"))):
+        parser.error("the peer needs fla-core and torchao: use `./dev peer`, or pass --no-peer")
     print("| Workload | Tokens/s | MFU | Peer | Ratio |\n|---|---:|---:|---:|---:|")
     for name, (workload, peer_arguments) in ROWS.items():
         result = measure(workload)
@@ -41,7 +44,9 @@ def main() -> None:
         speed, comparison = result["tokens_per_second"], "|"
         if peer_arguments and not args.no_peer:
             command = [sys.executable, "-m", "bench.peer", workload.model, *peer_arguments.split()]
-            peer = json.loads(subprocess.check_output(command))["tokens_per_second"]
+            line = subprocess.check_output(command, text=True).splitlines()[-1]
+            print(line, file=sys.stderr)
+            peer = json.loads(line)["tokens_per_second"]
             comparison = f"{peer:,} | {speed / peer:.2f}"
         print(f"| {name} | {speed:,} | {result['mfu']:.0%} | {comparison} |", flush=True)
 

@@ -1,9 +1,9 @@
 """Times the PyTorch stack on a workload and prints one JSON line.
 
-    python -m bench.peer qwen3.5-2b compiled
-    python -m bench.peer qwen3.5-27b compiled --ranks 32 --recompute 38
+    ./dev peer python -m bench.peer qwen3.5-2b compiled
+    ./dev peer python -m bench.peer qwen3.5-27b compiled --ranks 32 --recompute 38
 
-It needs fla-core, and torchao or liger-kernel for the rungs that use them.
+The `liger` rung also needs liger-kernel.
 """
 
 import argparse
