@@ -24,8 +24,10 @@ def model(tmp_path_factory):
     if torch.cuda.mem_get_info()[1] < 80e9:
         pytest.skip("needs a GPU of 80 GB")
     folder = tmp_path_factory.mktemp("model")
+    # With a gain of 1, 24 random layers amplify rounding until transformers' own bf16 gradients are
+    # 13% to 26% off, which would hide a mistake.
     with torch.device("cuda"):
-        return make_model(folder, **CONFIG, layer_types=None)
+        return make_model(folder, gain=1 / 128, **CONFIG, layer_types=None)
 
 
 def worst_of_each_kind(gradients, expected):
@@ -57,5 +59,5 @@ def test_one_pack_matches_transformers(count, length, model, tmp_path):
     for kind, error in errors.items():
         print(f"{kind}: {error:.2%}; transformers in bf16 {in_bf16[kind]:.2%}")
     assert losses == pytest.approx([loss], rel=1e-3)
-    # Small models are held to 5%. Through 24 layers, bf16 itself may be further off than that.
+    # Small models are held to 5%. Here bf16 itself may be further off than that.
     assert not {kind: error for kind, error in errors.items() if error > max(0.05, in_bf16[kind])}

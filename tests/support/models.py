@@ -74,8 +74,11 @@ def model_class(config):
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def make_model(folder, family="qwen3_5_text", dtype=torch.float32, shard="5GB", **settings):
-    """Norms and biases are random and gates decay slowly, so that no mistake can hide."""
+def make_model(folder, family="qwen3_5_text", dtype=torch.float32, shard="5GB", gain=1, **settings):
+    """Norms and biases are random and gates decay slowly, so that no mistake can hide.
+
+    `gain` scales what each mixer and MLP adds to the residual stream.
+    """
     # Biases far above the embeddings make all tokens alike. Attention's gradients are then
     # differences of nearly equal numbers, and transformers in bf16 is itself 22% off.
     bias_spread = 0.2 if dtype == torch.float32 else 0.005
@@ -88,6 +91,8 @@ def make_model(folder, family="qwen3_5_text", dtype=torch.float32, shard="5GB", 
                 parameter.uniform_(0.01, 1).log_()
             elif name.endswith("conv1d.weight"):
                 parameter.normal_(0, 0.5)
+            elif name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+                parameter.mul_(gain)
             elif parameter.dim() == 1:
                 spread = bias_spread if name.endswith(".bias") else 0.2
                 parameter.add_(spread * torch.randn_like(parameter))
