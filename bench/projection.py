@@ -1,6 +1,6 @@
 """Prints docs/sharding.md's projection for the 27B. It is arithmetic, and measures nothing.
 
-./dev exec python -m bench.projection 3283 3606 3796
+./dev exec python -m bench.projection 3293 3624 3786
 """
 
 import argparse
