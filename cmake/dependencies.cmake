@@ -28,8 +28,6 @@ temper_wheel_library(cublaslt
   LIBRARIES wheel::cudart "${TEMPER_CUDA_ROOT}/lib/libcublasLt.so.13")
 temper_wheel_library(nccl
   INCLUDES "${nvidia}/nccl/include" LIBRARIES wheel::cudart "${nvidia}/nccl/lib/libnccl.so.2")
-temper_wheel_library(cudnn
-  INCLUDES "${nvidia}/cudnn/include" LIBRARIES wheel::cudart "${nvidia}/cudnn/lib/libcudnn.so.9")
 # torch's include folder holds old protobuf headers, so the environment's come first.
 temper_wheel_library(torch
   INCLUDES "${TEMPER_PREFIX}/include" "${torch}/include"
