@@ -6,7 +6,7 @@ from pathlib import Path
 
 PROTOS = Path(__file__).resolve().parents[2] / "proto"
 # What only the controller and its workers exchange.
-INTERNAL = {"controller", "task", "worker_service"}
+INTERNAL = {"controller", "destinations", "task", "worker_service"}
 
 
 def main(target: Path) -> None:
