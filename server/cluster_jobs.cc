@@ -55,6 +55,10 @@ absl::StatusOr<v1::Team> Cluster::GetTeam(const Caller& caller) const {
 absl::StatusOr<v1::JobRecord> Cluster::Admit(const Caller& caller, v1::JobSpec spec) const {
   ABSL_ASSIGN_OR_RETURN(const v1::Team team, GetTeam(caller));
   ABSL_RETURN_IF_ERROR(CompleteSpec(spec));
+  if (const v1::ResourcesSpec& asked = spec.resources();
+      !asked.gpu_models().empty() || asked.min_ranks() != 0 || asked.max_hours() != 0) {
+    return BadField("resources", "has gpu_models, min_ranks or max_hours, which are not supported");
+  }
   if (team.has_max_priority() && spec.resources().priority() > team.max_priority()) {
     return WithField(absl::PermissionDeniedError(absl::StrCat(
                          "resources.priority is ", spec.resources().priority(), ", and team ",
