@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import os
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -51,7 +52,9 @@ class Channel:
         self._address, self._patience = address, patience
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         local = _is_local(address)
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not local))]
+        # gRPC would also obey https_proxy and http_proxy, which are set to reach the hub.
+        proxied = not local and bool(os.environ.get("grpc_proxy"))  # noqa: SIM112
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxied))]
         if insecure or (local and ca is None):
             self._channel = grpc.insecure_channel(address, options)
         else:

@@ -7,11 +7,16 @@ import posixpath
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+from google.protobuf.message import Message
 
 from temper.errors import AlreadyExists, InvalidArgument, TemperError
+from temper.v1 import options_pb2
 from temper.v1.job_service_pb2 import FileChunk, Team, UploadFilesRequest
 from temper.v1.spec_pb2 import JobSpec
 
@@ -22,13 +27,37 @@ def _absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
-def _visible_files(path: Path) -> Iterator[Path]:
+def _visible_files(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """As the cluster reads a folder: through links, each folder once, and without hidden names."""
     if path.is_file():
         yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files = (Path(folder, name) for name in names if not name.startswith("."))
-        yield from filter(Path.is_file, files)
+    elif not path.is_dir():
+        warnings.warn(f"{str(path)!r} is left out: it leads to no file or folder", stacklevel=1)
+    elif path.resolve() not in visited:
+        visited.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith("."):
+                yield from _visible_files(entry, visited)
+
+
+def _rewrite_paths(
+    section: Message, change: Callable[[str, int, str], str], prefix: str = ""
+) -> None:
+    """Replaces each path with `change(field, kind, path)`, going by spec.proto's options."""
+    for field, value in section.ListFields():
+        name = prefix + field.name
+        options: Any = field.GetOptions().Extensions
+        items = value if field.is_repeated else [value]
+        if kind := options[options_pb2.path]:
+            builtins = options[options_pb2.builtin]
+            paths = [path if path in builtins else change(name, kind, path) for path in items]
+            if field.is_repeated:
+                value[:] = paths
+            else:
+                setattr(section, field.name, paths[0])
+        elif field.message_type and not field.message_type.GetOptions().map_entry:
+            for item in items:
+                _rewrite_paths(item, change, f"{name}.")
 
 
 @dataclass(frozen=True)
@@ -48,7 +77,7 @@ class Upload:
             fixed = itertools.takewhile(lambda part: not re.search(r"[*?[]", part), path.parts)
             base = Path(*fixed)
             matches = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        files = sorted({file for match in matches for file in _visible_files(match)})
+        files = sorted({file for match in matches for file in _visible_files(match, set())})
         return cls(base, path.relative_to(base).as_posix(), files)
 
     def check(self, team: Team, field: str | None = None) -> None:
@@ -97,18 +126,18 @@ def place(spec: JobSpec, team: Team, always: bool, send: Callable[[Upload], str]
         upload.check(team, field)
         return send(upload)
 
-    source = spec.model.source
-    if source.startswith((".", "~", "/")) or (source and Path(source).is_dir()):
-        spec.model.source = move("model.source", source)
-    spec.model.adapter = move("model.adapter", spec.model.adapter)
-    spec.data.train[:] = [move("data.train", path) for path in spec.data.train]
-    spec.data.eval[:] = [move("data.eval", path) for path in spec.data.eval]
-    spec.data.template = move("data.template", spec.data.template)
-    output = spec.output.dir
-    if output.startswith(("/", "~")) or (output and on_cluster(output)):
-        spec.output.dir = as_written(output)
-    elif output:
-        spec.output.dir = posixpath.normpath(posixpath.join(team.home, Path(output).as_posix()))
+    def change(field: str, kind: int, path: str) -> str:
+        if kind == options_pb2.PATH_KIND_OUTPUT:
+            if path.startswith(("/", "~")) or on_cluster(path):
+                return as_written(path)
+            return posixpath.normpath(posixpath.join(team.home, Path(path).as_posix()))
+        if kind == options_pb2.PATH_KIND_MODEL:
+            local = path.startswith((".", "~", "/")) or Path(path).is_dir()
+        else:
+            local = kind != options_pb2.PATH_KIND_REVISION
+        return move(field, path) if local else path
+
+    _rewrite_paths(spec, change)
 
 
 def receive(chunks: Iterable[FileChunk], folder: str | os.PathLike[str]) -> Path:
