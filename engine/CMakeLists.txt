@@ -6,19 +6,19 @@ add_subdirectory(../kernels/collective ${PROJECT_BINARY_DIR}/kernels/collective)
 
 temper_library(temper_engine
   SOURCES
-    checkpoint/adapter.cc checkpoint/export.cc checkpoint/manifest.cc checkpoint/output_folder.cc
-    checkpoint/safetensors.cc checkpoint/source_model.cc
+    formats/adapter.cc formats/export.cc formats/manifest.cc formats/output_folder.cc
+    formats/safetensors.cc job/source_model.cc
     core/checksum.cc core/file.cc
-    data/batches.cc data/dataset.cc data/packing.cc
+    job/batches.cc job/dataset.cc job/packing.cc
     device/cpu_device.cc device/cuda_device.cc device/trace.cc
-    memory/planner.cc memory/pools.cc
+    step/planner.cc step/pools.cc
     model/activations.cc model/config.cc model/decoder.cc model/linear.cc model/lora.cc
     model/mixers.cc model/parameters.cc
-    optim/settings.cc
-    sharding/nccl_communicator.cc sharding/nccl_log.cc sharding/rehearsal_communicator.cc
-    sharding/schedule.cc sharding/store.cc sharding/store_communicator.cc
-    train/engine.cc train/export_checkpoint.cc train/job.cc train/job_model.cc train/job_plan.cc
-    train/load.cc train/profile.cc train/rehearsal.cc train/saver.cc train/stepper.cc train/trainer.cc
+    job/learning_rate.cc
+    comm/nccl_communicator.cc comm/nccl_log.cc comm/rehearsal_communicator.cc
+    step/schedule.cc comm/store.cc comm/store_communicator.cc
+    step/engine.cc tasks/export_checkpoint.cc job/job.cc job/job_model.cc tasks/job_plan.cc
+    tasks/load.cc tasks/profile.cc tasks/rehearsal.cc tasks/saver.cc tasks/stepper.cc tasks/trainer.cc
   DEPS
     temper_portable_ops temper_cuda_ops temper_collective_kernels wheel::nccl
     nlohmann_json::nlohmann_json "${TEMPER_PREFIX}/lib/libxxhash.so")

@@ -4,7 +4,7 @@
 
 #include "bench/kernels/workloads.h"
 
-namespace temper::bench {
+namespace temper::engine::bench {
 namespace {
 
 constexpr DType kE4M3 = DType::kE4M3;
@@ -40,7 +40,7 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
     timer.Moving("FP8 " + name, run);
   };
   const auto result = [&](Operands& o, int64_t cols) {
-    return Factor({}, Bytes(o, kE4M3, cols), {}, scale);
+    return Operand({}, Bytes(o, kE4M3, cols), {}, scale);
   };
   time("Quantise", [&](Operands& o) {
     ops.Quantise({Rows(o, n), Bytes(o, kE5M2, n), Turned(o, kE5M2, n), scale});
@@ -53,7 +53,7 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   time("SwiGlu", [&](Operands& o) {
     ops.SwiGlu({Rows(o, 2 * n), Bytes(o, kE4M3, 2 * n), {}, second}, result(o, n));
   });
-  const Factor kept = {{}, timer.Allocate(kTokens * 2 * n).Reshaped(kTokens, 2 * n), {}, second};
+  const Operand kept = {{}, timer.Allocate(kTokens * 2 * n).Reshaped(kTokens, 2 * n), {}, second};
   time("SwiGluBackward", [&, gate_up = kept, made = false](Operands& o) mutable {
     gate_up.fp8.dtype = kE4M3;
     gate_up.plain = Rows(o, 2 * n, 0.5);  // Counts for the FP8 form's bytes.
@@ -74,10 +74,10 @@ void TimeProducts(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t out = 2 * s.intermediate;
   timer.Randomise(ops);
   Operands o = timer.operands();
-  const Factor x = {Rows(o, in), Bytes(o, kE4M3, in), {}, Scale(timer)};
-  const Factor dy = {Rows(o, out), Bytes(o, kE5M2, out), Turned(o, kE5M2, out), Scale(timer)};
-  const Factor weight = {o.Take(kBf16, out, in), o.Take(kE4M3, out, in), {}, Scale(timer)};
-  for (const Factor& factor : {x, dy, weight}) ops.Quantise(factor);
+  const Operand x = {Rows(o, in), Bytes(o, kE4M3, in), {}, Scale(timer)};
+  const Operand dy = {Rows(o, out), Bytes(o, kE5M2, out), Turned(o, kE5M2, out), Scale(timer)};
+  const Operand weight = {o.Take(kBf16, out, in), o.Take(kE4M3, out, in), {}, Scale(timer)};
+  for (const Operand& factor : {x, dy, weight}) ops.Quantise(factor);
   const Tensor d_weight = o.Take(kF32, out, in);
   const double flops = 2.0 * kTokens * in * out;
   timer.Computing("FP8 Linear gate_up", flops,
@@ -95,4 +95,4 @@ void TimeFp8(Timer& timer, Ops& ops, const OpsShape& shape) {
   TimeProducts(timer, ops, shape);
 }
 
-}  // namespace temper::bench
+}  // namespace temper::engine::bench

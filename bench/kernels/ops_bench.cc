@@ -12,7 +12,7 @@
 #include "engine/ops/cuda/cuda_ops.h"
 #include "kernels/seeded_normal.h"
 
-namespace temper::bench {
+namespace temper::engine::bench {
 namespace {
 
 struct Workload {
@@ -257,11 +257,11 @@ void TimeWorkloads(const std::string& filter) {
 }
 
 }  // namespace
-}  // namespace temper::bench
+}  // namespace temper::engine::bench
 
 int main(int argc, char** argv) {
   try {
-    temper::bench::TimeWorkloads(argc > 1 ? argv[1] : "");
+    temper::engine::bench::TimeWorkloads(argc > 1 ? argv[1] : "");
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;

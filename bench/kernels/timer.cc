@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <utility>
 
-namespace temper::bench {
+namespace temper::engine::bench {
 namespace {
 
 using cuda_ops::Check;
@@ -109,4 +109,4 @@ void Timer::Computing(const std::string& name, double flops, const Run& run) {
               flops / seconds / 1e12, 100 * flops / seconds / flops_per_second_);
 }
 
-}  // namespace temper::bench
+}  // namespace temper::engine::bench

@@ -9,7 +9,7 @@
 #include "engine/ops/cuda/runtime.h"
 #include "engine/ops/ops.h"
 
-namespace temper::bench {
+namespace temper::engine::bench {
 
 // Hands out stretches of device memory in turn, so that no run finds its operands in the cache,
 // and counts the bytes that a run has to move.
@@ -68,6 +68,6 @@ class Timer {
   double flops_per_second_ = 0;
 };
 
-}  // namespace temper::bench
+}  // namespace temper::engine::bench
 
 #endif  // TEMPER_BENCH_KERNELS_TIMER_H_

@@ -6,7 +6,7 @@
 #include "bench/kernels/timer.h"
 #include "engine/ops/ops.h"
 
-namespace temper::bench {
+namespace temper::engine::bench {
 
 inline constexpr int64_t kTokens = 8192;
 inline constexpr int64_t kHeadRows = 4096;
@@ -21,6 +21,6 @@ inline Tensor Small(Operands& o, int64_t size) { return o.Take(kF32, 1, size); }
 // The FP8 kernels and products. The operations must have been made with OpsShape::fp8.
 void TimeFp8(Timer& timer, Ops& ops, const OpsShape& shape);
 
-}  // namespace temper::bench
+}  // namespace temper::engine::bench
 
 #endif  // TEMPER_BENCH_KERNELS_WORKLOADS_H_

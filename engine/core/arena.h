@@ -6,7 +6,7 @@
 
 #include "engine/core/tensor.h"
 
-namespace temper {
+namespace temper::engine {
 
 // Lays tensors out one after another. Without memory it only measures, so the planner and the
 // trainer share one description of each pool.
@@ -39,6 +39,6 @@ class Arena {
   int64_t bytes_ = 0;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_ARENA_H_

@@ -4,7 +4,7 @@
 
 #include <format>
 
-namespace temper {
+namespace temper::engine {
 
 Checksum::Checksum()
     : state_(XXH3_createState(), [](XXH3_state_t* state) { XXH3_freeState(state); }) {
@@ -19,4 +19,4 @@ Checksum& Checksum::Add(const void* data, int64_t bytes) {
 uint64_t Checksum::Value() const { return XXH3_64bits_digest(state_.get()); }
 std::string Checksum::Hex() const { return std::format("{:016x}", Value()); }
 
-}  // namespace temper
+}  // namespace temper::engine

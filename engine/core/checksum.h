@@ -8,7 +8,7 @@
 
 struct XXH3_state_s;
 
-namespace temper {
+namespace temper::engine {
 
 // XXH3's 64-bit hash of a stream of bytes.
 class Checksum {
@@ -27,6 +27,6 @@ class Checksum {
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_CHECKSUM_H_

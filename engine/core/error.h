@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-namespace temper {
+namespace temper::engine {
 
 // The engine throws, and the rank's main reports the exception as the attempt's failure. Any
 // exception but the two below is a fault of this process, its device or its host.
@@ -29,6 +29,6 @@ class PeerError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_ERROR_H_

@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-namespace temper {
+namespace temper::engine {
 
 void ThrowErrno(const std::string& what) {
   throw std::system_error(errno, std::generic_category(), what);
@@ -91,4 +91,4 @@ void Publish(const fs::path& from, const fs::path& to) {
   File::Open(to.parent_path()).Sync();
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace temper {
+namespace temper::engine {
 
 namespace fs = std::filesystem;
 
@@ -46,6 +46,6 @@ void WriteFile(const fs::path& path, std::string_view text);
 // Renames a file or folder whose contents are synced, and makes the new name last.
 void Publish(const fs::path& from, const fs::path& to);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_FILE_H_

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace temper {
+namespace temper::engine {
 
 enum class DType : uint8_t { kF32, kBF16, kF64, kI32, kI16, kByte, kE4M3, kE5M2 };
 
@@ -64,6 +64,6 @@ struct Tensor {
   }
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_TENSOR_H_

@@ -5,7 +5,7 @@
 #include <format>
 #include <string>
 
-namespace temper {
+namespace temper::engine {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kGiB = int64_t{1} << 30;
@@ -15,6 +15,6 @@ inline std::string FormatBytes(int64_t bytes) {
   return bytes >= kGiB ? std::format("{:.1f} GiB", in(kGiB)) : std::format("{:.1f} MiB", in(kMiB));
 }
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_CORE_UNITS_H_

@@ -14,7 +14,7 @@
 #include "engine/device/device.h"
 #include "engine/ops/portable/portable_ops.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 int64_t HostMemoryShare(int sharers) {
@@ -84,4 +84,4 @@ class CpuDevice final : public Device {
 
 std::unique_ptr<Device> MakeCpuDevice(int sharers) { return std::make_unique<CpuDevice>(sharers); }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -11,7 +11,7 @@
 #include "engine/ops/cuda/cuda_ops.h"
 #include "kernels/collective/collective.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 // A bare context is about this large, and the plan's runtime pool already allows for it.
@@ -149,4 +149,4 @@ std::unique_ptr<Ops> CudaDevice::MakeOps(const OpsShape& shape, bool determinist
   return MakeCudaOps(shape, deterministic, scratch, streams_[0]);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -8,7 +8,7 @@
 
 #include "engine/device/device.h"
 
-namespace temper {
+namespace temper::engine {
 
 // Throws unless `status` is success.
 void CheckCudaCall(cudaError_t status, const std::string& what);
@@ -51,6 +51,6 @@ class CudaDevice final : public Device {
   std::vector<void*> blocks_;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_DEVICE_CUDA_DEVICE_H_

@@ -9,7 +9,7 @@
 #include "engine/core/tensor.h"
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 enum class Stream : uint8_t { kCompute, kCommunication };
 
@@ -53,6 +53,6 @@ class Device {
 // `sharers` ranks divide this host's cores and memory.
 std::unique_ptr<Device> MakeCpuDevice(int sharers);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_DEVICE_DEVICE_H_

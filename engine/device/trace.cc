@@ -3,7 +3,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 
-namespace temper {
+namespace temper::engine {
 
 void StartTrace(bool gpu) {
   namespace impl = torch::profiler::impl;
@@ -26,4 +26,4 @@ TraceScope::TraceScope(const char* name) {
 
 TraceScope::~TraceScope() = default;
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -9,7 +9,7 @@ namespace at {
 struct RecordFunction;
 }
 
-namespace temper {
+namespace temper::engine {
 
 // Both on the thread that queues the work.
 void StartTrace(bool gpu);
@@ -30,6 +30,6 @@ class TraceScope {
 
 inline constexpr char kRecomputeScope[] = "recompute";
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_DEVICE_TRACE_H_

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 int64_t LowRankWidth(const ModelConfig& config, int parts) {
@@ -20,18 +20,18 @@ struct TokenRows {
   Tensor Plain(Arena& arena, int64_t width) const {
     return arena.Matrix(settings.dtype, config.shape.max_tokens, width);
   }
-  Factor WithFp8(Tensor plain, Arena& arena, DType type, int64_t width) const {
+  Operand WithFp8(Tensor plain, Arena& arena, DType type, int64_t width) const {
     if (!fp8()) return plain;
     return {plain, arena.Matrix(type, config.shape.max_tokens, width), {}, Scale()};
   }
-  Factor WithTransposed(Factor factor, Arena& arena, DType type) const {
+  Operand WithTransposed(Operand factor, Arena& arena, DType type) const {
     if (!fp8()) return factor;
     factor.transposed = arena.Matrix(type, factor.cols(), config.shape.max_tokens);
     if (factor.scale.empty()) factor.scale = Scale();
     return factor;
   }
   // An activation that only products read.
-  Factor Input(Arena& arena, int64_t width) const {
+  Operand Input(Arena& arena, int64_t width) const {
     return WithFp8(fp8() ? Tensor() : Plain(arena, width), arena, DType::kE4M3, width);
   }
   Tensor Scale() const { return kept.Vector(DType::kF32, 1); }
@@ -114,7 +114,7 @@ LayerActivations LayerActivations::FirstRows(int64_t rows) const {
         &cut.d_normed, &cut.d_mixed, &cut.d_prepared, &cut.d_projected}) {
     matrix->rows = rows;
   }
-  for (Factor* factor :
+  for (Operand* factor :
        {&cut.mixer_norm, &cut.gated, &cut.mlp_norm, &cut.gate_up, &cut.activated, &cut.d_activated,
         &cut.d_gate_up, &cut.d_fused, &cut.d_output, &cut.d_middle, &cut.d_input}) {
     if (!factor->plain.empty()) factor->plain.rows = rows;
@@ -133,13 +133,13 @@ Activations::Activations(const ModelConfig& config, const ActivationSettings& se
   d_low_rank = workspace.Matrix(settings.dtype, head_rows, LowRankWidth(config, kMaxParts));
 
   // One gradient of the residual stream is updated in place, with a scale for each use.
-  const Factor d_stream =
+  const Operand d_stream =
       rows.WithFp8(rows.Plain(workspace, shape.hidden), workspace, DType::kE5M2, shape.hidden);
   const auto d_use = [&] {
-    return Factor(d_stream.plain, d_stream.fp8, {}, shape.fp8 ? rows.Scale() : Tensor());
+    return Operand(d_stream.plain, d_stream.fp8, {}, shape.fp8 ? rows.Scale() : Tensor());
   };
   Tensor stream = rows.Plain(kept, shape.hidden);
-  Factor d_before = d_stream.plain;
+  Operand d_before = d_stream.plain;
   for (int n = 0; n < config.layer_count(); ++n) {
     LayerActivations& layer = layers.emplace_back(LayOutLayer(rows, n, workspace));
     layer.input = stream;
@@ -156,4 +156,4 @@ Activations::Activations(const ModelConfig& config, const ActivationSettings& se
   workspace.Rewind(workspace.bytes());
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -12,7 +12,7 @@
 #include "engine/model/config.h"
 #include "engine/model/parameters.h"
 
-namespace temper {
+namespace temper::engine {
 
 // What a layer computes on the way from its input to its output, in order. The backward pass
 // needs each of them, kept or computed again.
@@ -46,20 +46,20 @@ struct ActivationSettings {
 struct LayerActivations {
   Tensor input, output;
   // The stages.
-  Factor mixer_norm;
+  Operand mixer_norm;
   Tensor projected, prepared, mixed;
   Tensor mixer_saved;  // Bytes that go with `mixed`.
-  Factor gated;
+  Operand gated;
   Tensor middle;
-  Factor mlp_norm;
-  Factor gate_up;  // If it has an FP8 form, only that lasts.
+  Operand mlp_norm;
+  Operand gate_up;  // If it has an FP8 form, only that lasts.
   // What LoRA's A makes of each product's input. They are narrow, and always kept.
   std::array<Tensor, kProjectionCount> low_ranks;
   // These do not outlive the layer's forward or backward pass.
-  Factor activated, d_activated, d_gate_up;
+  Operand activated, d_activated, d_gate_up;
   Tensor d_normed, d_mixed, d_prepared, d_projected;
-  Factor d_fused;  // d_projected without the columns of gates that are projected apart.
-  Factor d_output, d_middle, d_input;  // All in one buffer.
+  Operand d_fused;  // d_projected without the columns of gates that are projected apart.
+  Operand d_output, d_middle, d_input;  // All in one buffer.
 
   // The same buffers for a shorter row.
   LayerActivations FirstRows(int64_t rows) const;
@@ -77,6 +77,6 @@ struct Activations {
   Tensor normed, picked, logits, head_low_rank;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_ACTIVATIONS_H_

@@ -9,7 +9,7 @@
 
 #include "engine/core/error.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using nlohmann::json;
@@ -215,4 +215,4 @@ double ModelFlops(const ModelConfig& config, int64_t tokens, int64_t squared_len
          static_cast<double>(per_pair) * static_cast<double>(squared_lengths);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

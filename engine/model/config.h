@@ -10,7 +10,7 @@
 
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 enum class Mixer : uint8_t { kAttention, kDelta };
 
@@ -72,6 +72,6 @@ ModelConfig ParseModelConfig(std::string_view text);
 double ProductFlops(const ModelConfig& config, int64_t tokens);
 double ModelFlops(const ModelConfig& config, int64_t tokens, int64_t squared_lengths);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_CONFIG_H_

@@ -4,7 +4,7 @@
 
 #include "engine/model/mixers.h"
 
-namespace temper {
+namespace temper::engine {
 
 struct Decoder::Layer {
   Mixer mixer;
@@ -25,11 +25,11 @@ Decoder::Decoder(const ModelConfig& config, const ParameterLayout& layout,
       weights_(weights),
       gradients_(gradients) {}
 
-Linear Decoder::Bind(const LinearSlots& slots, const Factor& unit, Tensor low_rank) const {
+Linear Decoder::Bind(const LinearSlots& slots, const Operand& unit, Tensor low_rank) const {
   return {ops_, slots, unit, weights_, config_.lora ? config_.lora->scale() : 0, low_rank};
 }
 
-Decoder::Layer Decoder::Bind(int n, const Factor& unit) const {
+Decoder::Layer Decoder::Bind(int n, const Operand& unit) const {
   const LayerSlots& slots = layout_.layers[n];
   const LayerActivations x = activations_.layers[n].FirstRows(tokens_);
   const auto linear = [&](Projection p) { return Bind(slots.linears[p], unit, x.low_ranks[p]); };
@@ -68,7 +68,7 @@ void Decoder::RunMixer(const Layer& layer, Stages stages, bool again) {
 }
 
 // output = middle + down(swiglu(gate_up(norm(middle))))
-void Decoder::Forward(int n, const Factor& unit) {
+void Decoder::Forward(int n, const Operand& unit) {
   Layer layer = Bind(n, unit);
   // Nothing would read what is saved now.
   if (layer.mixer == Mixer::kDelta && settings_.recomputed[n][kMixed]) layer.x.mixer_saved = {};
@@ -114,7 +114,7 @@ Tensor Decoder::Head(Tensor unit, float scale, bool backward, Write write, Tenso
   return activations_.losses.Cols(0, rows);
 }
 
-void Decoder::Recompute(int n, const Factor& unit) {
+void Decoder::Recompute(int n, const Operand& unit) {
   const Layer layer = Bind(n, unit);
   RunMixer(layer, settings_.recomputed[n], /*again=*/true);
   if (!settings_.recomputed[n][kGateUp]) return;
@@ -122,12 +122,12 @@ void Decoder::Recompute(int n, const Factor& unit) {
   ops_.Quantise(layer.x.gate_up);
 }
 
-void Decoder::Backward(int n, const Factor& unit, Write write, Tensor d_unit) {
+void Decoder::Backward(int n, const Operand& unit, Write write, Tensor d_unit) {
   const Layer layer = Bind(n, unit);
   const LayerTensors& w = layer.w;
   const LayerTensors dw = BindLayer(layout_.layers[n].small, gradients_.small);
   const LayerActivations& x = layer.x;
-  const auto through = [&](const Linear& linear, const Factor& dy, const Factor& input,
+  const auto through = [&](const Linear& linear, const Operand& dy, const Operand& input,
                            Tensor d_input) {
     const Linear::Backward back(linear, dy, activations_.d_low_rank);
     back.ToWeights(input, write, d_unit, gradients_);
@@ -160,4 +160,4 @@ void Decoder::EmbedBackward(Tensor d_unit) {
                      layout_.head.weight.In(d_unit));
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -9,7 +9,7 @@
 #include "engine/model/parameters.h"
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 // The model's forward and backward passes, a piece at a time. Each piece is handed the flat unit
 // that holds its weights, and one for their gradients, which is empty if they are frozen. For a
@@ -23,20 +23,20 @@ class Decoder {
           const WholeUnits& weights, const WholeUnits& gradients);
 
   void Embed(const Pack& pack, Tensor unit);
-  void Forward(int layer, const Factor& unit);
+  void Forward(int layer, const Operand& unit);
   // Returns each target's loss, then zeros. With `backward`, also starts the backward pass of
   // `scale` times their sum.
   Tensor Head(Tensor unit, float scale, bool backward, Write write, Tensor d_unit);
-  void Recompute(int layer, const Factor& unit);
-  void Backward(int layer, const Factor& unit, Write write, Tensor d_unit);
+  void Recompute(int layer, const Operand& unit);
+  void Backward(int layer, const Operand& unit, Write write, Tensor d_unit);
   // Adds to `d_unit`.
   void EmbedBackward(Tensor d_unit);
 
  private:
   struct Layer;
 
-  Linear Bind(const LinearSlots& slots, const Factor& unit, Tensor low_rank) const;
-  Layer Bind(int layer, const Factor& unit) const;
+  Linear Bind(const LinearSlots& slots, const Operand& unit, Tensor low_rank) const;
+  Layer Bind(int layer, const Operand& unit) const;
   void RunMixer(const Layer& layer, Stages stages, bool again);
 
   const ModelConfig& config_;
@@ -50,6 +50,6 @@ class Decoder {
   int64_t targets_ = 0;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_DECODER_H_

@@ -1,6 +1,6 @@
 #include "engine/model/linear.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 Tensor OutputColumns(Tensor y, const LinearSlots::Part& part) {
@@ -9,7 +9,7 @@ Tensor OutputColumns(Tensor y, const LinearSlots::Part& part) {
 
 }  // namespace
 
-Linear::Linear(Ops& ops, const LinearSlots& slots, const Factor& unit, const WholeUnits& whole,
+Linear::Linear(Ops& ops, const LinearSlots& slots, const Operand& unit, const WholeUnits& whole,
                float scale, Tensor low_rank)
     : ops_(ops),
       slots_(slots),
@@ -23,7 +23,7 @@ Tensor Linear::RankColumns(Tensor all, size_t i) const {
   return all.Cols(static_cast<int64_t>(i) * rank, rank);
 }
 
-void Linear::Forward(const Factor& x, Tensor residual, Tensor y, bool again) const {
+void Linear::Forward(const Operand& x, Tensor residual, Tensor y, bool again) const {
   const Tensor bias = slots_.bias.In(whole_.small);
   if (!again && !slots_.parts.empty()) {
     ops_.Linear(x, slots_.a.In(whole_.matrices), {}, {}, low_rank_);
@@ -44,7 +44,7 @@ void Linear::Forward(const Factor& x, Tensor residual, Tensor y, bool again) con
   if (update_first) ops_.Linear(x, weight_, bias, y, y);
 }
 
-void Linear::ForwardSwiGlu(const Factor& x, const Factor& gate_up, const Factor& y) const {
+void Linear::ForwardSwiGlu(const Operand& x, const Operand& gate_up, const Operand& y) const {
   if (slots_.parts.empty()) {
     return ops_.LinearSwiGlu(x, weight_, slots_.bias.In(whole_.small), gate_up, y);
   }
@@ -52,7 +52,7 @@ void Linear::ForwardSwiGlu(const Factor& x, const Factor& gate_up, const Factor&
   ops_.SwiGlu(gate_up, y);
 }
 
-Linear::Backward::Backward(const Linear& linear, const Factor& dy, Tensor scratch)
+Linear::Backward::Backward(const Linear& linear, const Operand& dy, Tensor scratch)
     : linear_(linear),
       dy_(dy),
       d_low_rank_(scratch.Rows(0, dy.rows()).Cols(0, linear.slots_.a.rows)) {
@@ -68,14 +68,14 @@ Linear::Backward::Backward(const Linear& linear, const Factor& dy, Tensor scratc
 void Linear::Backward::ToInput(Tensor dx) const {
   const LinearSlots& slots = linear_.slots_;
   Ops& ops = linear_.ops_;
-  const Factor& weight = linear_.weight_;
+  const Operand& weight = linear_.weight_;
   if (slots.parts.empty()) return ops.LinearBackwardInput(dy_, weight, dx);
   ops.LinearBackwardInput(d_low_rank_, slots.a.In(linear_.whole_.matrices), dx);
   ops.AddLinearBackwardInput(dy_, weight, dx);
 }
 
-void Linear::Backward::ToSwiGluInput(const Factor& x, const Factor& gate_up,
-                                     const Factor& d_gate_up) const {
+void Linear::Backward::ToSwiGluInput(const Operand& x, const Operand& gate_up,
+                                     const Operand& d_gate_up) const {
   if (linear_.slots_.parts.empty()) {
     return linear_.ops_.LinearSwiGluBackward(dy_, linear_.weight_, x, gate_up, d_gate_up);
   }
@@ -83,7 +83,7 @@ void Linear::Backward::ToSwiGluInput(const Factor& x, const Factor& gate_up,
   linear_.ops_.SwiGluBackward(x, gate_up, d_gate_up);
 }
 
-void Linear::Backward::ToWeights(const Factor& x, Write write, Tensor d_unit,
+void Linear::Backward::ToWeights(const Operand& x, Write write, Tensor d_unit,
                                  const WholeUnits& d_whole) const {
   const LinearSlots& slots = linear_.slots_;
   Ops& ops = linear_.ops_;
@@ -99,4 +99,4 @@ void Linear::Backward::ToWeights(const Factor& x, Write write, Tensor d_unit,
   }
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -7,7 +7,7 @@
 #include "engine/core/error.h"
 #include "engine/model/parameters.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 constexpr int64_t kMaxRank = 1024;
@@ -75,4 +75,4 @@ LoraConfig ResolveLora(const ModelConfig& config, int64_t rank, double alpha,
   return lora;
 }
 
-}  // namespace temper
+}  // namespace temper::engine

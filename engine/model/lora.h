@@ -7,7 +7,7 @@
 
 #include "engine/model/config.h"
 
-namespace temper {
+namespace temper::engine {
 
 inline constexpr char kHeadModule[] = "lm_head";
 inline constexpr char kPeftPrefix[] = "base_model.model.";
@@ -32,6 +32,6 @@ std::vector<std::string> LinearModules(const ModelConfig& config);
 LoraConfig ResolveLora(const ModelConfig& config, int64_t rank, double alpha,
                        const std::vector<std::string>& targets);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_LORA_H_

@@ -1,6 +1,6 @@
 #include "engine/model/mixers.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 // Attention's inputs, or their gradients. Values are used straight from the projection.
@@ -80,4 +80,4 @@ void MixerBackward(Ops& ops, const OpsShape& shape, Mixer mixer, const LayerTens
   (mixer == Mixer::kDelta ? DeltaBackward : AttentionBackward)(ops, shape, weights, x, gradients);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -6,7 +6,7 @@
 #include "engine/model/parameters.h"
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 // Computes those of kPrepared, kMixed and kGated that are in `stages`, from kProjected.
 void MixerForward(Ops& ops, const OpsShape& shape, Mixer mixer, const LayerTensors& weights,
@@ -16,6 +16,6 @@ void MixerForward(Ops& ops, const OpsShape& shape, Mixer mixer, const LayerTenso
 void MixerBackward(Ops& ops, const OpsShape& shape, Mixer mixer, const LayerTensors& weights,
                    const LayerActivations& x, const LayerTensors& gradients);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_MIXERS_H_

@@ -7,7 +7,7 @@
 
 #include "engine/model/lora.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 // Projections that share an input, by name and output width. They are fused into one product.
@@ -184,4 +184,4 @@ int64_t ParameterLayout::ParameterCount(bool trained_only) const {
   return count;
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -10,7 +10,7 @@
 #include "engine/core/tensor.h"
 #include "engine/model/config.h"
 
-namespace temper {
+namespace temper::engine {
 
 // How transformers or PEFT initialises a tensor.
 enum class Init : uint8_t { kNormal, kZeros, kOnes, kLogDecay, kUniform };
@@ -101,6 +101,6 @@ struct ParameterLayout {
 
 inline constexpr char kHeadName[] = "lm_head.weight";
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_MODEL_PARAMETERS_H_

@@ -8,7 +8,7 @@
 
 #include "engine/core/tensor.h"
 
-namespace temper {
+namespace temper::engine {
 
 // The sizes and constants that stay the same for a whole job.
 struct OpsShape {
@@ -68,10 +68,10 @@ enum class Write : uint8_t { kOverwrite, kAdd };
 // of 256 (E5M2), from 2^-56 up, that brings the largest magnitude within the type's range, and NaN
 // if that is not finite. A scale may hold anything before it is written, but the CUDA form is
 // quickest if it is right already, so each factor should have a lasting one of its own.
-struct Factor {
-  Factor() = default;
-  Factor(Tensor plain) : plain(plain) {}  // NOLINT(google-explicit-constructor)
-  Factor(Tensor plain, Tensor fp8, Tensor transposed, Tensor scale)
+struct Operand {
+  Operand() = default;
+  Operand(Tensor plain) : plain(plain) {}  // NOLINT(google-explicit-constructor)
+  Operand(Tensor plain, Tensor fp8, Tensor transposed, Tensor scale)
       : plain(plain), fp8(fp8), transposed(transposed), scale(scale) {}
 
   Tensor plain;  // In the compute type.
@@ -134,18 +134,18 @@ class Ops {
 
   // y = x weight^T + bias + residual, with weight [out, in]. Bias and residual are optional, and
   // the residual may be y. Plain factors may have any width and alignment.
-  virtual void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+  virtual void Linear(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
                       Tensor y) = 0;
   // dx = dy weight, or +=.
-  virtual void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) = 0;
-  virtual void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) = 0;
+  virtual void LinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) = 0;
+  virtual void AddLinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) = 0;
   // d_weight = dy^T x, or +=. d_bias is optional, and needs dy's plain form.
-  virtual void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
-                                    Tensor d_bias) = 0;
+  virtual void LinearBackwardWeight(const Operand& dy, const Operand& x, Write write,
+                                    Tensor d_weight, Tensor d_bias) = 0;
   // x *= factor, for a narrow matrix of any width and alignment.
   virtual void Scale(Tensor x, float factor) = 0;
   // Writes x's FP8 forms, if it has any, from its plain one.
-  virtual void Quantise(const Factor& x) = 0;
+  virtual void Quantise(const Operand& x) = 0;
 
   // y[t] = table[ids[t]]
   virtual void Embed(Tensor table, Tensor y) = 0;
@@ -153,28 +153,29 @@ class Ops {
   virtual void EmbedBackward(Tensor dy, Tensor d_table) = 0;
 
   // y = rms_norm(x). With a residual, first x += residual, in place and rounded to x's type.
-  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) = 0;
+  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) = 0;
   // dx = the norm's gradient + d_residual, which is optional. dx needs a plain form, which may be
   // dy or d_residual.
   virtual void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual,
-                               const Factor& dx, Tensor d_weight) = 0;
+                               const Operand& dx, Tensor d_weight) = 0;
 
   // y = silu(gate) * up, where gate_up is [gate | up]. Reads gate_up's plain form, and writes its
   // others.
-  virtual void SwiGlu(const Factor& gate_up, const Factor& y) = 0;
+  virtual void SwiGlu(const Operand& gate_up, const Operand& y) = 0;
   // Reads dy's plain form, and replaces dy by y, which is then never kept or rebuilt. d_gate_up may
   // be gate_up. But if gate_up has an FP8 form, this reads that, writes y only to dy's FP8 forms,
   // and needs d_gate_up to have FP8 forms of its own.
-  virtual void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) = 0;
+  virtual void SwiGluBackward(const Operand& dy, const Operand& gate_up,
+                              const Operand& d_gate_up) = 0;
 
   // Two pairs that a form may run as one kernel.
-  virtual void LinearSwiGlu(const Factor& x, const Factor& weight, Tensor bias,
-                            const Factor& gate_up, const Factor& y) {
+  virtual void LinearSwiGlu(const Operand& x, const Operand& weight, Tensor bias,
+                            const Operand& gate_up, const Operand& y) {
     Linear(x, weight, bias, {}, gate_up.plain);
     SwiGlu(gate_up, y);
   }
-  virtual void LinearSwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
-                                    const Factor& gate_up, const Factor& d_gate_up) {
+  virtual void LinearSwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                                    const Operand& gate_up, const Operand& d_gate_up) {
     LinearBackwardInput(d_out, weight, y.plain);
     SwiGluBackward(y, gate_up, d_gate_up);
   }
@@ -193,7 +194,7 @@ class Ops {
                                  Tensor dq, Tensor dk, Tensor dv) = 0;
 
   // y = x * sigmoid(the gate columns of `projected`)
-  virtual void AttentionGate(Tensor x, Tensor projected, const Factor& y) = 0;
+  virtual void AttentionGate(Tensor x, Tensor projected, const Operand& y) = 0;
   // Writes only the gate columns of d_projected. dx may be dy.
   virtual void AttentionGateBackward(Tensor dy, Tensor x, Tensor projected, Tensor dx,
                                      Tensor d_projected) = 0;
@@ -210,7 +211,7 @@ class Ops {
                                   const DeltaInputs& d_in) = 0;
 
   // For each value head, y = x / rms(x) * weight * silu(gate); weight [value_dim].
-  virtual void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) = 0;
+  virtual void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Operand& y) = 0;
   // dx may be dy.
   virtual void GatedRmsNormBackward(Tensor dy, Tensor x, Tensor gate, Tensor weight, Tensor dx,
                                     Tensor d_gate, Tensor d_weight) = 0;
@@ -242,7 +243,7 @@ class Ops {
   // These two quantise a matrix of weights that is cut into pieces. `largest` is one fp32, which
   // starts at zero. It is raised to x's largest magnitude, and is not finite if x is not.
   virtual void RaiseLargest(Tensor x, Tensor largest) = 0;
-  // Writes the Factor's scale for `largest`, even if x is empty, and fp8 = x / scale.
+  // Writes the Operand's scale for `largest`, even if x is empty, and fp8 = x / scale.
   virtual void QuantiseWeights(Tensor x, Tensor largest, Tensor fp8, Tensor scale) = 0;
   // Clips as torch's clip_grad_norm_ by the square root of `squared_norm`, one fp64, and takes a
   // step of torch.optim.AdamW. Changes nothing if the norm is not finite.
@@ -259,6 +260,6 @@ struct OpsMemory {
   int64_t delta_saved = 0;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_OPS_OPS_H_

@@ -14,7 +14,7 @@
 #include "engine/core/progress.h"
 #include "engine/rank/messages.h"
 
-namespace temper {
+namespace temper::engine {
 
 namespace {
 
@@ -187,4 +187,4 @@ void Channel::Warn(const std::string& message) {
   Send(event);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

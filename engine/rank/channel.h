@@ -6,10 +6,10 @@
 #include <optional>
 #include <string>
 
-#include "engine/train/supervisor.h"
+#include "engine/tasks/supervisor.h"
 #include "temper/v1/rank.pb.h"
 
-namespace temper {
+namespace temper::engine {
 
 // The rank's end of rank.proto. Its threads run until the process exits, so it is never destroyed.
 class Channel final : public Supervisor {
@@ -53,6 +53,6 @@ class Channel final : public Supervisor {
   v1::RankStatus status_;
 };
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_RANK_CHANNEL_H_

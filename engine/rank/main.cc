@@ -13,10 +13,10 @@
 #include "engine/core/error.h"
 #include "engine/rank/channel.h"
 #include "engine/rank/messages.h"
-#include "engine/train/export_checkpoint.h"
-#include "engine/train/trainer.h"
+#include "engine/tasks/export_checkpoint.h"
+#include "engine/tasks/trainer.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 constexpr int kDefaultRehearsalSteps = 10;
@@ -114,7 +114,7 @@ v1::Failure FailureOf(const std::exception& error) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   // A write that fails must be an error with a cause, not a signal.
@@ -126,9 +126,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   if (args.size() == 2 && args[0] == "--channel") {
     // Slurm signals every process of a job, and a rank must live to save when its worker asks.
     std::signal(SIGTERM, SIG_IGN);
-    temper::Serve(std::stoi(args[1]));
+    temper::engine::Serve(std::stoi(args[1]));
   }
-  if (args.size() == 1 && args[0] == "--json") temper::Serve(std::nullopt);
+  if (args.size() == 1 && args[0] == "--json") temper::engine::Serve(std::nullopt);
   std::cerr
       << "usage: temper-rank --channel FD | --json\n"
          "temper-worker starts this program. To train on this host, run `temper train JOB`.\n";

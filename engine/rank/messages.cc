@@ -8,7 +8,7 @@
 
 #include "engine/core/units.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 std::string Readme(const v1::JobSpec& spec, const fs::path& dir, int step, bool adapter) {
@@ -223,4 +223,4 @@ v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v
   return planned;
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -2,13 +2,13 @@
 #ifndef TEMPER_ENGINE_RANK_MESSAGES_H_
 #define TEMPER_ENGINE_RANK_MESSAGES_H_
 
-#include "engine/train/job.h"
-#include "engine/train/job_plan.h"
-#include "engine/train/rehearsal.h"
-#include "engine/train/supervisor.h"
+#include "engine/job/job.h"
+#include "engine/tasks/job_plan.h"
+#include "engine/tasks/rehearsal.h"
+#include "engine/tasks/supervisor.h"
 #include "temper/v1/rank.pb.h"
 
-namespace temper {
+namespace temper::engine {
 
 Job JobOf(const v1::RankTask& task);
 
@@ -18,6 +18,6 @@ v1::Profile ToMessage(const Profile& profile);
 v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks);
 v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v1::JobSpec spec);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_RANK_MESSAGES_H_

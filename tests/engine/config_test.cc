@@ -9,7 +9,7 @@
 #include "engine/model/parameters.h"
 #include "tests/engine/configs.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using ::testing::HasSubstr;
@@ -62,4 +62,4 @@ TEST(Config, CountsThe27bsParametersAndWork) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace temper {
+namespace temper::engine {
 
 // Qwen3.5-27B's shape.
 inline constexpr char kQwen27b[] = R"({
@@ -22,6 +22,6 @@ inline std::string With(std::string config, const std::string& members) {
   return config.insert(config.rfind('}'), ", " + members);
 }
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_TESTS_ENGINE_CONFIGS_H_

@@ -1,4 +1,4 @@
-#include "engine/train/engine.h"
+#include "engine/step/engine.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,10 +6,10 @@
 #include <random>
 #include <vector>
 
-#include "engine/optim/master.h"
+#include "engine/state/master.h"
 #include "tests/engine/configs.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using Floats = std::vector<float>;
@@ -157,4 +157,4 @@ TEST(Master, Bf16SwallowsNoUpdate) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

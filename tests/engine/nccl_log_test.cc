@@ -1,8 +1,8 @@
-#include "engine/sharding/nccl_log.h"
+#include "engine/comm/nccl_log.h"
 
 #include <gtest/gtest.h>
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 // The lines follow the format strings of NCCL 2.28's transports.
@@ -16,4 +16,4 @@ TEST(NcclLog, NamesTheTransportOfAConnection) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

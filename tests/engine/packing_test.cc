@@ -1,4 +1,4 @@
-#include "engine/data/packing.h"
+#include "engine/job/packing.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 constexpr int kCapacity = 8192;
@@ -76,4 +76,4 @@ TEST(Packing, PaddingCostsTheLongestExampleOfEachBatch) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

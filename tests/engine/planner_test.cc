@@ -1,4 +1,4 @@
-#include "engine/memory/planner.h"
+#include "engine/step/planner.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -7,10 +7,10 @@
 #include "engine/core/units.h"
 #include "engine/model/lora.h"
 #include "engine/ops/cuda/cuda_ops.h"
-#include "engine/train/job_plan.h"
+#include "engine/tasks/job_plan.h"
 #include "tests/engine/configs.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using ::testing::HasSubstr;
@@ -116,4 +116,4 @@ TEST(Disk, HoldsOneCheckpointMoreThanItKeeps) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

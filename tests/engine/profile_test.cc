@@ -1,9 +1,9 @@
-#include "engine/train/profile.h"
+#include "engine/tasks/profile.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using ::testing::DoubleNear;
@@ -64,4 +64,4 @@ TEST(Profile, RanksOfLikeSpeedHaveNoLaggard) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

@@ -1,5 +1,5 @@
 // Checks a schedule as two GPU streams would run it: in any order that the waits allow.
-#include "engine/sharding/schedule.h"
+#include "engine/step/schedule.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <map>
 #include <vector>
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 template <typename Check>
@@ -139,4 +139,4 @@ TEST(Schedule, LastTwoLayersStayGatheredBetweenThePasses) {
 }
 
 }  // namespace
-}  // namespace temper
+}  // namespace temper::engine

@@ -11,7 +11,7 @@
 #include "kernels/fp8/fp8.h"
 #include "kernels/gated_delta/gated_delta.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // Of an FP8 matrix's rows and columns.
 inline constexpr int64_t kFp8Multiple = 16;
@@ -23,7 +23,7 @@ inline float* AsScale(const Tensor& t, Caller caller = Caller::current()) {
 }
 
 // Any FP8 forms that x has must be of type `dtype`.
-inline kernels::fp8::Forms AsForms(const Factor& x, DType dtype,
+inline kernels::fp8::Forms AsForms(const Operand& x, DType dtype,
                                    Caller caller = Caller::current()) {
   kernels::fp8::Forms forms = {.plain = AsMatrix(x.plain, caller)};
   forms.plain.rows = x.rows();
@@ -44,11 +44,11 @@ inline kernels::fp8::Forms AsForms(const Factor& x, DType dtype,
   return forms;
 }
 
-inline kernels::fp8::Forms Activation(const Factor& x, Caller caller = Caller::current()) {
+inline kernels::fp8::Forms Activation(const Operand& x, Caller caller = Caller::current()) {
   return AsForms(x, DType::kE4M3, caller);
 }
 
-inline kernels::fp8::Forms Gradient(const Factor& x, Caller caller = Caller::current()) {
+inline kernels::fp8::Forms Gradient(const Operand& x, Caller caller = Caller::current()) {
   return AsForms(x, DType::kE5M2, caller);
 }
 
@@ -96,6 +96,6 @@ inline kernels::AdamFactors AsAdamFactors(const AdamStep& step) {
           .max_grad_norm = static_cast<float>(step.max_grad_norm)};
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_ARGUMENTS_H_

@@ -9,7 +9,7 @@
 #include "engine/ops/cuda/uploader.h"
 #include "engine/ops/ops.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // Attention's inputs, or their gradients.
 struct Qkv {
@@ -44,6 +44,6 @@ std::unique_ptr<PackedAttention> MakeHopperAttention(const OpsShape& shape, floa
                                                      cudaStream_t stream);
 int64_t HopperTableSize(const OpsShape& shape);
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_ATTENTION_H_

@@ -21,7 +21,7 @@
 #include "kernels/rows.h"
 #include "kernels/vectors.h"
 
-namespace temper {
+namespace temper::engine {
 namespace cuda_ops {
 namespace {
 
@@ -57,20 +57,20 @@ class CudaOps final : public Ops {
     uploader_.Send();
   }
 
-  void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+  void Linear(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
               Tensor y) override {
     linear_.Forward(x, weight, bias, residual, y);
   }
 
-  void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+  void LinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) override {
     linear_.BackwardInput(dy, weight, Write::kOverwrite, dx);
   }
 
-  void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+  void AddLinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) override {
     linear_.BackwardInput(dy, weight, Write::kAdd, dx);
   }
 
-  void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
+  void LinearBackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight,
                             Tensor d_bias) override {
     linear_.BackwardWeight(dy, x, write, d_weight);
     if (d_bias.empty()) return;
@@ -82,7 +82,7 @@ class CudaOps final : public Ops {
     Launch(kernels::ScaleRows, kernels::Matrix{AsBf16(x), x.rows, x.cols, x.stride}, factor);
   }
 
-  void Quantise(const Factor& x) override {
+  void Quantise(const Operand& x) override {
     if (!x.has_fp8()) return;
     Require(!x.plain.empty(), "a plain form");
     const bool gradient = x.fp8_type() == DType::kE5M2;
@@ -98,7 +98,7 @@ class CudaOps final : public Ops {
     Launch(kernels::AddRowsById, ByToken(dy), pack_.tokens, AsAlignedFloats(d_table));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) override {
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) override {
     if (y.has_fp8()) {
       Require(!y.fp8.empty(), "an FP8 form beside its transpose");
       return LaunchFp8(fp8::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight),
@@ -107,7 +107,7 @@ class CudaOps final : public Ops {
     Launch(kernels::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight), AsMatrix(y.plain));
   }
 
-  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Factor& dx,
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Operand& dx,
                        Tensor d_weight) override {
     if (dx.has_fp8()) {
       Require(!dx.plain.empty() && !dx.fp8.empty(), "dx's plain and FP8 forms");
@@ -118,14 +118,15 @@ class CudaOps final : public Ops {
            AsMatrix(d_residual), AsMatrix(dx.plain), AsFloats(d_weight), partials_);
   }
 
-  void SwiGlu(const Factor& gate_up, const Factor& y) override {
+  void SwiGlu(const Operand& gate_up, const Operand& y) override {
     if (gate_up.has_fp8() || y.has_fp8()) {
       return LaunchFp8(fp8::SwiGlu, Activation(gate_up), Activation(y));
     }
     Launch(kernels::SwiGlu, AsMatrix(gate_up.plain), AsMatrix(y.plain));
   }
 
-  void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) override {
+  void SwiGluBackward(const Operand& dy, const Operand& gate_up,
+                      const Operand& d_gate_up) override {
     if (gate_up.has_fp8()) {
       Require(!gate_up.fp8.empty() && d_gate_up.has_fp8(), "FP8 forms of gate_up and d_gate_up");
       return LaunchFp8(fp8::SwiGluBackward, Activation(dy), Activation(gate_up),
@@ -138,14 +139,14 @@ class CudaOps final : public Ops {
     Quantise(d_gate_up);
   }
 
-  void LinearSwiGlu(const Factor& x, const Factor& weight, Tensor bias, const Factor& gate_up,
-                    const Factor& y) override {
+  void LinearSwiGlu(const Operand& x, const Operand& weight, Tensor bias, const Operand& gate_up,
+                    const Operand& y) override {
     if (bias.empty() && linear_.TrySwiGlu(x, weight, gate_up, y)) return;
     Ops::LinearSwiGlu(x, weight, bias, gate_up, y);
   }
 
-  void LinearSwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
-                            const Factor& gate_up, const Factor& d_gate_up) override {
+  void LinearSwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                            const Operand& gate_up, const Operand& d_gate_up) override {
     if (linear_.TrySwiGluBackward(d_out, weight, y, gate_up, d_gate_up)) return;
     Ops::LinearSwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
   }
@@ -177,7 +178,7 @@ class CudaOps final : public Ops {
     attention_->Backward(dy, {q, k, v}, y, saved.as<float>(), {dq, dk, dv});
   }
 
-  void AttentionGate(Tensor x, Tensor projected, const Factor& y) override {
+  void AttentionGate(Tensor x, Tensor projected, const Operand& y) override {
     if (y.has_fp8()) {
       return LaunchFp8(fp8::AttentionGate, AsMatrix(x), AsMatrix(projected), HeadDim(),
                        Activation(y));
@@ -213,7 +214,7 @@ class CudaOps final : public Ops {
          AsFloats(d_in.a_log), AsFloats(d_in.dt_bias)});
   }
 
-  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) override {
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Operand& y) override {
     if (y.has_fp8()) {
       return LaunchFp8(fp8::GatedRmsNorm, AsMatrix(x), AsMatrix(gate), GatedScale(weight),
                        Activation(y));
@@ -361,4 +362,4 @@ std::unique_ptr<Ops> MakeCudaOps(const OpsShape& shape, bool deterministic, Tens
   return std::make_unique<cuda_ops::CudaOps>(shape, deterministic, layout, scratch, stream, choice);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

@@ -8,7 +8,7 @@
 
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 // The kernels to use, where there is a choice. Those for sm_80 run on every later GPU too.
 enum class CudaKernels : uint8_t { kSm80, kSm90 };
@@ -27,6 +27,6 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic,
 std::unique_ptr<Ops> MakeCudaOps(const OpsShape& shape, bool deterministic, Tensor scratch,
                                  cudaStream_t stream, CudaKernels choice = BestCudaKernels());
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_CUDA_OPS_H_

@@ -4,7 +4,7 @@
 #include "engine/ops/ops.h"
 #include "kernels/gated_delta/gated_delta.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 inline bool HasDelta(const OpsShape& shape) { return shape.value_heads > 0; }
 
@@ -14,6 +14,6 @@ inline kernels::GatedDeltaShape DeltaShape(const OpsShape& shape, bool hopper = 
           shape.key_dim,    shape.value_dim, hopper};
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_DELTA_SHAPE_H_

@@ -7,7 +7,7 @@
 
 #include "engine/ops/cuda/delta_shape.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 using Table = std::vector<int32_t>;
@@ -88,4 +88,4 @@ DevicePack AddPack(const OpsShape& shape, const Pack& pack, Uploader& uploader) 
           .delta_table = uploader.Add(DeltaTable(shape, pack))};
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

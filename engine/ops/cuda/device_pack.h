@@ -7,7 +7,7 @@
 #include "engine/ops/ops.h"
 #include "kernels/rows.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // A pack as kernels read it. Pointers are to device memory.
 struct DevicePack {
@@ -28,6 +28,6 @@ void CheckPack(const OpsShape& shape, const Pack& pack);
 
 DevicePack AddPack(const OpsShape& shape, const Pack& pack, Uploader& uploader);
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_DEVICE_PACK_H_

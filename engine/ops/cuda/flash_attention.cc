@@ -14,7 +14,7 @@
 #include "engine/ops/cuda/attention.h"
 #include "kernels/rows.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 constexpr int64_t kExamplePadding = 128;
@@ -179,4 +179,4 @@ int64_t FlashLibraryBytes(const OpsShape& shape, bool deterministic) {
 
 int64_t FlashTableSize(const OpsShape& shape) { return Uploader::Room(2 * shape.max_tokens); }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

@@ -8,7 +8,7 @@
 #include "engine/ops/cuda/cuda_ops.h"
 #include "engine/ops/cuda/runtime.h"
 
-namespace temper {
+namespace temper::engine {
 namespace cuda_ops {
 namespace {
 
@@ -43,4 +43,4 @@ CudaKernels BestCudaKernels() {
   return major == 9 && forced.empty() ? CudaKernels::kSm90 : CudaKernels::kSm80;
 }
 
-}  // namespace temper
+}  // namespace temper::engine

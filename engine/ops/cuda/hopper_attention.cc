@@ -1,7 +1,7 @@
 #include "engine/ops/cuda/attention.h"
 #include "kernels/attention/attention.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 class HopperAttention final : public PackedAttention {
@@ -60,4 +60,4 @@ int64_t HopperTableSize(const OpsShape& shape) {
   return 2 * Uploader::Room(kernels::MaxAttentionTableSize(shape.max_tokens));
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

@@ -13,7 +13,7 @@
 #include "kernels/conv_silu.h"
 #include "kernels/rms_norm.h"
 
-namespace temper {
+namespace temper::engine {
 namespace cuda_ops {
 namespace {
 
@@ -106,4 +106,4 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels c
                              : 0};
 }
 
-}  // namespace temper
+}  // namespace temper::engine

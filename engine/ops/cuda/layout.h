@@ -6,7 +6,7 @@
 #include "engine/ops/cuda/cuda_ops.h"
 #include "engine/ops/ops.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // Throws a JobError that names the operation and the size if a kernel cannot serve the shape.
 void CheckShape(const OpsShape& shape);
@@ -34,6 +34,6 @@ struct ScratchLayout {
   int64_t bytes = 0;
 };
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_LAYOUT_H_

@@ -7,7 +7,7 @@
 #include "engine/ops/cuda/arguments.h"
 #include "kernels/vectors.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 constexpr int64_t kAlignment = 256;
@@ -15,7 +15,7 @@ constexpr int64_t kAlignment = 256;
 constexpr int64_t kHeadRowMultiple = 256;
 constexpr int64_t kMostHeadRows = 8192;
 
-Product InFp8(Tensor left, const Factor& of_left, Tensor right, const Factor& of_right) {
+Product InFp8(Tensor left, const Operand& of_left, Tensor right, const Operand& of_right) {
   return {.left = left,
           .right = right,
           .right_transposed = true,
@@ -56,7 +56,7 @@ LinearOps::LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t
   if (!counter.empty()) Check(cudaMemsetAsync(counter.data, 0, counter.bytes(), stream));
 }
 
-void LinearOps::Forward(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+void LinearOps::Forward(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
                         Tensor y) {
   if (bias.empty() && OwnKernelTakes(x, weight, y) && RowsAreAligned(residual)) {
     RequireSize(weight.plain, y.cols, x.cols());
@@ -77,7 +77,7 @@ void LinearOps::Forward(const Factor& x, const Factor& weight, Tensor bias, Tens
   products_.Run(product);
 }
 
-void LinearOps::BackwardInput(const Factor& dy, const Factor& weight, Write write, Tensor dx) {
+void LinearOps::BackwardInput(const Operand& dy, const Operand& weight, Write write, Tensor dx) {
   if (OwnKernelTakes(dy, weight, dx)) {
     RequireSize(weight.plain, dy.cols(), dx.cols);
     kernels::LinearBackwardInput(AsMatrix(dy.plain), AsMatrix(weight.plain),
@@ -94,7 +94,7 @@ void LinearOps::BackwardInput(const Factor& dy, const Factor& weight, Write writ
   products_.Run(product);
 }
 
-void LinearOps::BackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight) {
+void LinearOps::BackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight) {
   Tensor room = spare_;
   Product product = dy.has_fp8() && x.has_fp8()
                         ? InFp8(Transposed(dy, room), dy, Transposed(x, room), x)
@@ -104,8 +104,8 @@ void LinearOps::BackwardWeight(const Factor& dy, const Factor& x, Write write, T
   products_.Run(product);
 }
 
-bool LinearOps::TrySwiGlu(const Factor& x, const Factor& weight, const Factor& gate_up,
-                          const Factor& y) {
+bool LinearOps::TrySwiGlu(const Operand& x, const Operand& weight, const Operand& gate_up,
+                          const Operand& y) {
   if (!OwnKernelTakes(x, weight, gate_up) || y.has_fp8()) return false;
   RequireSize(weight.plain, 2 * y.cols(), x.cols());
   RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
@@ -115,8 +115,8 @@ bool LinearOps::TrySwiGlu(const Factor& x, const Factor& weight, const Factor& g
   return true;
 }
 
-bool LinearOps::TrySwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
-                                  const Factor& gate_up, const Factor& d_gate_up) {
+bool LinearOps::TrySwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                                  const Operand& gate_up, const Operand& d_gate_up) {
   if (!OwnKernelTakes(d_out, weight, y) || gate_up.has_fp8() || d_gate_up.has_fp8()) return false;
   RequireSize(weight.plain, d_out.cols(), y.cols());
   RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
@@ -149,8 +149,9 @@ bool LinearOps::TryHeadLoss(Tensor x, Tensor weight, std::span<const int32_t> ta
   return true;
 }
 
-bool LinearOps::OwnKernelTakes(const Factor& left, const Factor& weight, const Factor& out) const {
-  const auto whole_vectors = [](const Factor& f) {
+bool LinearOps::OwnKernelTakes(const Operand& left, const Operand& weight,
+                               const Operand& out) const {
+  const auto whole_vectors = [](const Operand& f) {
     return f.plain.dtype == DType::kBF16 && RowsAreAligned(f.plain) &&
            f.cols() % kernels::kVector == 0;
   };
@@ -159,7 +160,7 @@ bool LinearOps::OwnKernelTakes(const Factor& left, const Factor& weight, const F
          whole_vectors(out) && kernels::ProductSuitsKernels(out.rows(), out.cols(), left.cols());
 }
 
-Tensor LinearOps::Transposed(const Factor& x, Tensor& room) const {
+Tensor LinearOps::Transposed(const Operand& x, Tensor& room) const {
   if (!x.transposed.empty()) return x.transposed;
   const int64_t bytes = RoundUp(x.fp8.bytes(), kAlignment);
   Require(bytes <= room.cols, "OpsShape::fp8, and factors no larger than a layer's");
@@ -170,4 +171,4 @@ Tensor LinearOps::Transposed(const Factor& x, Tensor& room) const {
   return made;
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

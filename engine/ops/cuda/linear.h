@@ -10,7 +10,7 @@
 #include "engine/ops/ops.h"
 #include "kernels/products/head.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // The three products of a linear layer, as ops.h defines them, in bf16 or FP8. Not thread-safe.
 class LinearOps {
@@ -22,22 +22,22 @@ class LinearOps {
   // is one int32 for Hopper's kernels; without it, every product goes to cuBLASLt.
   LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream);
 
-  void Forward(const Factor& x, const Factor& weight, Tensor bias, Tensor residual, Tensor y);
-  void BackwardInput(const Factor& dy, const Factor& weight, Write write, Tensor dx);
-  void BackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight);
+  void Forward(const Operand& x, const Operand& weight, Tensor bias, Tensor residual, Tensor y);
+  void BackwardInput(const Operand& dy, const Operand& weight, Write write, Tensor dx);
+  void BackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight);
 
   // Each of these runs several operations as one, or does nothing and returns false.
-  bool TrySwiGlu(const Factor& x, const Factor& weight, const Factor& gate_up, const Factor& y);
-  bool TrySwiGluBackward(const Factor& d_out, const Factor& weight, const Factor& y,
-                         const Factor& gate_up, const Factor& d_gate_up);
+  bool TrySwiGlu(const Operand& x, const Operand& weight, const Operand& gate_up, const Operand& y);
+  bool TrySwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                         const Operand& gate_up, const Operand& d_gate_up);
   bool TryHeadLoss(Tensor x, Tensor weight, std::span<const int32_t> targets, float scale,
                    Tensor logits, Tensor losses, Write write, Tensor d_weight);
 
  private:
   // Whether Hopper's kernels take the product of `left` and `weight` that gives `out`.
-  bool OwnKernelTakes(const Factor& left, const Factor& weight, const Factor& out) const;
+  bool OwnKernelTakes(const Operand& left, const Operand& weight, const Operand& out) const;
   // x's FP8 transpose. If x has none, it is made at the start of `room`, which shrinks.
-  Tensor Transposed(const Factor& x, Tensor& room) const;
+  Tensor Transposed(const Operand& x, Tensor& room) const;
 
   Tensor spare_;  // The workspace that cuBLASLt leaves alone.
   Tensor bias_;
@@ -45,6 +45,6 @@ class LinearOps {
   Products products_;
 };
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_LINEAR_H_

@@ -12,7 +12,7 @@
 
 #include "engine/ops/cuda/runtime.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
@@ -221,4 +221,4 @@ void Products::Run(const Product& p) {
                            state_->workspace, kWorkspaceBytes, state_->stream));
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

@@ -8,7 +8,7 @@
 
 #include "engine/core/tensor.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // out = left right + addend + bias, where either factor may be stored transposed. Sums are fp32.
 // Factors are bf16, or both FP8 with scales, and then only the right one is stored transposed.
@@ -41,6 +41,6 @@ class Products {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_

@@ -14,7 +14,7 @@
 #include "engine/core/tensor.h"
 #include "kernels/matrix.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 using Caller = std::source_location;
 
@@ -61,6 +61,6 @@ inline float* AsAlignedFloats(const Tensor& t, Caller caller = Caller::current()
   return AsFloats(t, caller);
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_RUNTIME_H_

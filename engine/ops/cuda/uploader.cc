@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 namespace {
 
 // More micro-batches than the driver's own queue of launches can hold.
@@ -44,4 +44,4 @@ void Uploader::Send() {
   Check(cudaEventRecord(sent_[slot_].get(), stream_));
 }
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops

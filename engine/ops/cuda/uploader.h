@@ -7,7 +7,7 @@
 
 #include "engine/ops/cuda/runtime.h"
 
-namespace temper::cuda_ops {
+namespace temper::engine::cuda_ops {
 
 // Sends a pack's tables to the device in one copy, in stream order, through a ring of pinned
 // buffers. The host waits only if it is a whole ring of packs ahead. Not thread-safe.
@@ -36,6 +36,6 @@ class Uploader {
   int64_t used_ = 0;
 };
 
-}  // namespace temper::cuda_ops
+}  // namespace temper::engine::cuda_ops
 
 #endif  // TEMPER_ENGINE_OPS_CUDA_UPLOADER_H_

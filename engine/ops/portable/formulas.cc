@@ -12,7 +12,7 @@
 #include <cmath>
 #include <vector>
 
-namespace temper::formulas {
+namespace temper::engine::formulas {
 namespace {
 
 // [tokens, heads * size] to [heads, tokens, size], and back.
@@ -120,4 +120,4 @@ double Fp8Scale(double largest, DType type) {
   return scale;
 }
 
-}  // namespace temper::formulas
+}  // namespace temper::engine::formulas

@@ -6,7 +6,7 @@
 
 #include "engine/ops/ops.h"
 
-namespace temper::formulas {
+namespace temper::engine::formulas {
 
 // Over the last axis.
 at::Tensor RmsNorm(const at::Tensor& x, const at::Tensor& scale, double epsilon);
@@ -20,7 +20,7 @@ at::Tensor NormAndRotate(const OpsShape& shape, const at::Tensor& x, const at::T
 at::Tensor GatedRmsNorm(const OpsShape& shape, const at::Tensor& x, const at::Tensor& gate,
                         const at::Tensor& weight);
 
-// A Factor's scale for its largest magnitude.
+// A Operand's scale for its largest magnitude.
 double Fp8Scale(double largest, DType type);
 
 // These take one example, in the layouts of ops.h.
@@ -30,6 +30,6 @@ at::Tensor ConvSilu(const at::Tensor& x, const at::Tensor& filter);
 at::Tensor GatedDelta(const OpsShape& shape, const at::Tensor& qkv, const at::Tensor& a,
                       const at::Tensor& b, const at::Tensor& a_log, const at::Tensor& dt_bias);
 
-}  // namespace temper::formulas
+}  // namespace temper::engine::formulas
 
 #endif  // TEMPER_ENGINE_OPS_PORTABLE_FORMULAS_H_

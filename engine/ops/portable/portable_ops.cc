@@ -14,7 +14,7 @@
 #include "engine/ops/portable/formulas.h"
 #include "kernels/seeded_normal.h"
 
-namespace temper {
+namespace temper::engine {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
@@ -74,20 +74,20 @@ class PortableOps final : public Ops {
     angles_ = Indices(positions).to(at::kFloat).outer(frequencies).to(type_);
   }
 
-  void Linear(const Factor& x, const Factor& weight, Tensor bias, Tensor residual,
+  void Linear(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
               Tensor y) override {
     at::Tensor result = ReadFor(x, weight).mm(ReadFor(weight, x).t());
     if (!bias.empty()) result += Read(bias);
     if (!residual.empty()) result += Read(residual);
     View(y).copy_(result);
   }
-  void LinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+  void LinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) override {
     View(dx).copy_(ReadFor(dy, weight).mm(ReadFor(weight, dy)));
   }
-  void AddLinearBackwardInput(const Factor& dy, const Factor& weight, Tensor dx) override {
+  void AddLinearBackwardInput(const Operand& dy, const Operand& weight, Tensor dx) override {
     View(dx).copy_(Read(dx).addmm(ReadFor(dy, weight), ReadFor(weight, dy)));
   }
-  void LinearBackwardWeight(const Factor& dy, const Factor& x, Write write, Tensor d_weight,
+  void LinearBackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight,
                             Tensor d_bias) override {
     at::Tensor sum = Read(d_weight);
     sum.addmm_(ReadFor(dy, x).t(), ReadFor(x, dy), /*beta=*/write == Write::kAdd ? 1 : 0);
@@ -95,7 +95,7 @@ class PortableOps final : public Ops {
     if (!d_bias.empty()) View(d_bias).add_(Read(dy.plain).sum(0));
   }
   void Scale(Tensor x, float factor) override { View(x).mul_(factor); }
-  void Quantise(const Factor& x) override { WriteFp8(x, View(x.plain)); }
+  void Quantise(const Operand& x) override { WriteFp8(x, View(x.plain)); }
 
   void Embed(Tensor table, Tensor y) override { View(y).copy_(View(table).index_select(0, ids_)); }
   void EmbedBackward(Tensor dy, Tensor d_table) override {
@@ -103,29 +103,30 @@ class PortableOps final : public Ops {
     View(d_table).index_add_(0, ids_, rows.to(TypeOf(d_table.dtype)));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Factor& y) override {
+  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) override {
     if (!residual.empty()) View(x).copy_(Read(x) + Read(residual));
     WriteFp8(y, Forward(NormFormula(), {Input(x), Parameter(weight)}, Plain(y, x)));
   }
-  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Factor& dx,
+  void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Operand& dx,
                        Tensor d_weight) override {
     const at::Tensor sum = Read(x).new_empty({x.rows, x.cols});
     Backward(NormFormula(), {{View(x), sum}, Parameter(weight, d_weight)}, View(dy));
     WriteFp8(dx, View(dx.plain).copy_(d_residual.empty() ? sum : sum + Read(d_residual)));
   }
 
-  void SwiGlu(const Factor& gate_up, const Factor& y) override {
+  void SwiGlu(const Operand& gate_up, const Operand& y) override {
     Quantise(gate_up);
     WriteFp8(y, Plain(y, gate_up.plain).copy_(formulas::SwiGlu(Read(gate_up.plain))));
   }
-  void SwiGluBackward(const Factor& dy, const Factor& gate_up, const Factor& d_gate_up) override {
+  void SwiGluBackward(const Operand& dy, const Operand& gate_up,
+                      const Operand& d_gate_up) override {
     const Formula formula = [](const Tensors& in) { return formulas::SwiGlu(in[0]); };
     const at::Tensor gradient = Plain(d_gate_up, dy.plain);
     const at::Tensor y = Backward(formula, {{ReadFor(gate_up, gate_up), gradient}}, View(dy.plain));
     WriteFp8(d_gate_up, gradient);
     WriteFp8(
         dy,
-        Plain(gate_up.has_fp8() ? Factor({}, dy.fp8, dy.transposed, {}) : dy, dy.plain).copy_(y));
+        Plain(gate_up.has_fp8() ? Operand({}, dy.fp8, dy.transposed, {}) : dy, dy.plain).copy_(y));
   }
 
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
@@ -150,7 +151,7 @@ class PortableOps final : public Ops {
                 {Input(q, dq), Input(k, dk), Input(v, dv)}, dy);
   }
 
-  void AttentionGate(Tensor x, Tensor projected, const Factor& y) override {
+  void AttentionGate(Tensor x, Tensor projected, const Operand& y) override {
     const at::Tensor heads = Plain(y, x).unflatten(1, {-1, shape_.head_dim});
     WriteFp8(y, Forward(GateFormula, {{Heads(x)}, {Gates(projected)}}, heads).flatten(1));
   }
@@ -176,7 +177,7 @@ class PortableOps final : public Ops {
     EachExample(&PortableOps::Backward, DeltaFormula(), DeltaArguments(in, d_in), dy);
   }
 
-  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Factor& y) override {
+  void GatedRmsNorm(Tensor x, Tensor gate, Tensor weight, const Operand& y) override {
     WriteFp8(y,
              Forward(GatedNormFormula(), {Input(x), Input(gate), Parameter(weight)}, Plain(y, x)));
   }
@@ -266,15 +267,15 @@ class PortableOps final : public Ops {
   }
 
   // x as its product with `other` sees it.
-  at::Tensor ReadFor(const Factor& x, const Factor& other) const {
+  at::Tensor ReadFor(const Operand& x, const Operand& other) const {
     if (!x.has_fp8() || !other.has_fp8()) return Read(x.plain);
     return (x.fp8.empty() ? Read(x.transposed).t() : Read(x.fp8)) * Read(x.scale);
   }
   // Where to write y's plain form: a temporary of the type of `like`, if y has none.
-  at::Tensor Plain(const Factor& y, Tensor like) const {
+  at::Tensor Plain(const Operand& y, Tensor like) const {
     return y.plain.empty() ? View(like).new_empty({y.rows(), y.cols()}) : View(y.plain);
   }
-  void WriteFp8(const Factor& y, const at::Tensor& plain) const {
+  void WriteFp8(const Operand& y, const at::Tensor& plain) const {
     if (!y.has_fp8()) return;
     const double scale = formulas::Fp8Scale(plain.abs().max().item<double>(), y.fp8_type());
     const at::Tensor scaled = plain.to(type_) / scale;
@@ -399,4 +400,4 @@ std::unique_ptr<Ops> MakePortableOps(const OpsShape& shape, DType arithmetic, Te
   return std::make_unique<PortableOps>(shape, arithmetic, place);
 }
 
-}  // namespace temper
+}  // namespace temper::engine

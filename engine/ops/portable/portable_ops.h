@@ -6,7 +6,7 @@
 
 #include "engine/ops/ops.h"
 
-namespace temper {
+namespace temper::engine {
 
 enum class TensorPlace : uint8_t { kHost, kCuda };
 
@@ -16,6 +16,6 @@ enum class TensorPlace : uint8_t { kHost, kCuda };
 std::unique_ptr<Ops> MakePortableOps(const OpsShape& shape, DType arithmetic = DType::kF32,
                                      TensorPlace place = TensorPlace::kHost);
 
-}  // namespace temper
+}  // namespace temper::engine
 
 #endif  // TEMPER_ENGINE_OPS_PORTABLE_PORTABLE_OPS_H_

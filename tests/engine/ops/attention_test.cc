@@ -7,7 +7,7 @@
 
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 struct Operands {
@@ -172,4 +172,4 @@ INSTANTIATE_TEST_SUITE_P(, AttentionTest,
                          });
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -12,7 +12,7 @@
 #include "kernels/seeded_normal.h"
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 constexpr DType kE4M3 = DType::kE4M3;
@@ -21,12 +21,12 @@ constexpr DType kE5M2 = DType::kE5M2;
 constexpr double kForwardProduct = 0.05;
 constexpr double kBackwardProduct = 0.07;
 
-// A Factor in both forms of the operations.
+// A Operand in both forms of the operations.
 struct TwinFactor {
   Twin plain, fp8, transposed, scale;
 
-  Factor On(Side side) const { return {plain.*side, fp8.*side, transposed.*side, scale.*side}; }
-  Factor device() const { return On(&Twin::device); }
+  Operand On(Side side) const { return {plain.*side, fp8.*side, transposed.*side, scale.*side}; }
+  Operand device() const { return On(&Twin::device); }
 };
 
 OpsShape Fp8Shape() {
@@ -73,7 +73,7 @@ class Fp8Test : public GpuTest {
   }
 
   // With a wrong guess, with a right one, and beside a plain form.
-  void ExpectFusedMatches(int64_t cols, DType type, const std::function<void(const Factor&)>& run,
+  void ExpectFusedMatches(int64_t cols, DType type, const std::function<void(const Operand&)>& run,
                           bool needs_plain = false) {
     const Twin plain = t->Output(cols);
     run(plain.device);
@@ -99,7 +99,7 @@ class Fp8Test : public GpuTest {
       const Twin d_weight = t->Dense(DType::kF32, out, in, NAN);
       t->Run([&](Ops& ops, Side side) {
         const auto of = [&](const TwinFactor& f) {
-          return exact && side == &Twin::host ? Factor(f.plain.host) : f.On(side);
+          return exact && side == &Twin::host ? Operand(f.plain.host) : f.On(side);
         };
         ops.Linear(of(x), of(weight), {}, {}, y.*side);
         ops.LinearBackwardInput(of(dy), of(weight), dx.*side);
@@ -195,23 +195,23 @@ TEST_F(Fp8Test, NormsAndGatesQuantiseTheirOwnResults) {
   const Tensor other = t->Input(2 * wide).device;
   const Tensor second = other.Cols(0, wide);
   const Tensor weight = t->Parameter(wide).device;
-  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.RmsNorm(x, {}, weight, y); });
-  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) {
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) { ops.RmsNorm(x, {}, weight, y); });
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) {
     const Twin sum = t->Output(wide);
     t->Fill(sum, [](int64_t row, int64_t col) { return std::sin(row * col); });
     ops.RmsNorm(sum.device, second, weight, y);
   });
   ExpectFusedMatches(
       wide, kE5M2,
-      [&](const Factor& dx) {
+      [&](const Operand& dx) {
         ops.RmsNormBackward(second, x, weight, x, dx, t->Parameter(wide).device);
       },
       /*needs_plain=*/true);
-  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.AttentionGate(x, other, y); });
-  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) {
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) { ops.AttentionGate(x, other, y); });
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) {
     ops.GatedRmsNorm(x, second, weight.Cols(0, s.value_dim), y);
   });
-  ExpectFusedMatches(wide, kE4M3, [&](const Factor& y) { ops.SwiGlu(other, y); });
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) { ops.SwiGlu(other, y); });
 }
 
 TEST_F(Fp8Test, SwiGluKeepsItsInputInFp8ForItsBackwardPass) {
@@ -278,4 +278,4 @@ TEST_F(Fp8Test, ProductsOfANearlyEmptyPack) {
 }
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -3,7 +3,7 @@
 
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 constexpr Twin kAbsent = {};
@@ -240,4 +240,4 @@ INSTANTIATE_TEST_SUITE_P(, HybridLayerTest, testing::Values(Qwen35(), Unusual())
                          testing::PrintToStringParamName());
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -9,7 +9,7 @@
 #include "engine/core/error.h"
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 using testing::AllOf;
@@ -165,4 +165,4 @@ TEST_F(LimitsTest, LastOfManyEqualRowsHasTheFirstsLossAndGradient) {
 }
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -5,7 +5,7 @@
 
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 using OptimiserTest = GpuTest;
@@ -126,4 +126,4 @@ TEST_F(OptimiserTest, RandomValuesAreTheHosts) {
 }
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -4,7 +4,7 @@
 
 #include "tests/engine/ops/twins.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 constexpr Twin kAbsent = {};
@@ -95,4 +95,4 @@ TEST_F(ProductsTest, HeadLossOfValuesThatAreNotFiniteIsNotFinite) {
 }
 
 }  // namespace
-}  // namespace temper::test
+}  // namespace temper::engine::test

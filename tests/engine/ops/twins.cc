@@ -12,7 +12,7 @@
 #include "engine/ops/portable/portable_ops.h"
 #include "kernels/seeded_normal.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 namespace {
 
 using cuda_ops::Check;
@@ -272,4 +272,4 @@ void Twins::ExpectAllClose(double limit) const {
   }
 }
 
-}  // namespace temper::test
+}  // namespace temper::engine::test

@@ -14,7 +14,7 @@
 #include "engine/ops/cuda/cuda_ops.h"
 #include "engine/ops/cuda/runtime.h"
 
-namespace temper::test {
+namespace temper::engine::test {
 
 // Limits on the relative error.
 inline constexpr double kExact = 0;
@@ -112,6 +112,6 @@ class Twins {
   std::unique_ptr<Ops> portable_;
 };
 
-}  // namespace temper::test
+}  // namespace temper::engine::test
 
 #endif  // TEMPER_TESTS_ENGINE_OPS_TWINS_H_

@@ -1,0 +1,105 @@
+#include "engine/formats/manifest.h"
+
+#include <algorithm>
+#include <format>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <utility>
+
+#include "engine/core/checksum.h"
+#include "engine/core/error.h"
+#include "engine/core/progress.h"
+
+namespace temper::engine {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Range, tensor, first, size)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Part, file, bytes, checksum, ranges)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EvalHistory, best_step, best_loss, since_best)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, job, parts, evals)
+
+void WriteManifest(const fs::path& dir, const Manifest& manifest) {
+  nlohmann::json json = manifest;
+  json["version"] = kCheckpointVersion;
+  // Over the compact form of the rest, with its keys sorted.
+  json["checksum"] = Checksum().Add(json.dump()).Hex();
+  WriteFile(dir / "manifest.json", json.dump());
+}
+
+Manifest ReadManifest(const fs::path& dir) {
+  const fs::path path = dir / "manifest.json";
+  auto json = nlohmann::json::parse(ReadFile(path), nullptr, /*allow_exceptions=*/false);
+  const nlohmann::json stated = json.contains("checksum") ? json["checksum"] : nullptr;
+  if (stated.is_null() || (json.erase("checksum"), stated != Checksum().Add(json.dump()).Hex())) {
+    throw std::runtime_error(path.string() + " does not match its checksum");
+  }
+  if (json["version"] != kCheckpointVersion) {
+    throw JobError(
+        "output.dir",
+        std::format("{} has format version {}, and this Temper reads version {}; upgrade",
+                    path.string(), json["version"].dump(), kCheckpointVersion));
+  }
+  Manifest manifest = json;
+  for (const Manifest::Part& part : manifest.parts) {
+    if (fs::path(part.file).has_parent_path()) {
+      throw std::runtime_error(path.string() + " names a file outside its folder");
+    }
+  }
+  return manifest;
+}
+
+void VerifyPart(const fs::path& dir, const Manifest::Part& part) {
+  const fs::path path = dir / part.file;
+  const File file = File::Open(path);
+  if (file.Size() != part.bytes) {
+    throw std::runtime_error(
+        std::format("{} has {} bytes, not {}", path.string(), file.Size(), part.bytes));
+  }
+  Checksum checksum;
+  std::string chunk;
+  for (int64_t at = 0; at < part.bytes; at += kChunkElements) {
+    chunk.resize(std::min(kChunkElements, part.bytes - at));
+    file.Read(at, chunk.data(), std::ssize(chunk));
+    checksum.Add(chunk);
+    NoteProgress();
+  }
+  if (checksum.Hex() != part.checksum) {
+    throw std::runtime_error(path.string() + " does not match its checksum");
+  }
+}
+
+CheckpointReader::CheckpointReader(fs::path dir)
+    : dir_(std::move(dir)), manifest_(ReadManifest(dir_)) {
+  for (const Manifest::Part& part : manifest_.parts) {
+    for (const Manifest::Range& range : part.ranges) {
+      ranges_.emplace(range.tensor, std::pair(part.file, range));
+    }
+  }
+}
+
+const StoredTensor& CheckpointReader::Find(const std::string& file, const std::string& name) {
+  auto& header = headers_[file];
+  if (header.empty()) {
+    for (const StoredTensor& tensor : ReadSafetensorsHeader(dir_ / file))
+      header[tensor.name] = tensor;
+  }
+  return header.at(name);
+}
+
+void CheckpointReader::Read(Field field, const std::string& tensor, int64_t first,
+                            std::span<float> out) {
+  int64_t found = 0;
+  for (auto [entry, last] = ranges_.equal_range(tensor); entry != last; ++entry) {
+    const auto& [file, range] = entry->second;
+    const int64_t begin = std::max(first, range.first);
+    const int64_t end = std::min(first + std::ssize(out), range.first + range.size);
+    if (begin >= end) continue;
+    ReadFloats(File::Open(dir_ / file), Find(file, StoredName(field, tensor)), begin - range.first,
+               out.subspan(begin - first, end - begin));
+    found += end - begin;
+  }
+  if (found != std::ssize(out)) {
+    throw JobError("output.dir", std::format("{} lacks part of {}", dir_.string(), tensor));
+  }
+}
+
+}  // namespace temper::engine

@@ -1,0 +1,94 @@
+// A checkpoint is a folder of safetensors files and the manifest.json that lists them. Each file
+// holds ranges of the trained tensors, flattened, as fp32 vectors named "FIELD/TENSOR".
+#ifndef TEMPER_ENGINE_FORMATS_MANIFEST_H_
+#define TEMPER_ENGINE_FORMATS_MANIFEST_H_
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/formats/safetensors.h"
+
+namespace temper::engine {
+
+inline constexpr int kCheckpointVersion = 1;
+
+enum Field : uint8_t { kMasterWeights, kFirstMoments, kSecondMoments, kFieldCount };
+inline constexpr std::array<std::string_view, kFieldCount> kFieldNames = {
+    "weights", "first_moments", "second_moments"};
+
+inline std::string StoredName(int field, const std::string& tensor) {
+  return std::string(kFieldNames[field]) + "/" + tensor;
+}
+
+// What a job's result depends on, by the name of the job field that sets it.
+using JobIdentity = std::map<std::string, std::string>;
+
+// What the evaluations so far have shown.
+struct EvalHistory {
+  int best_step = 0;  // 0 until one has followed a step.
+  double best_loss = 0;
+  int since_best = 0;
+
+  // Returns whether this one is the best.
+  bool Add(int step, double loss) {
+    if (best_step != 0 && loss >= best_loss) {
+      ++since_best;
+      return false;
+    }
+    *this = {step, loss, 0};
+    return true;
+  }
+};
+
+struct Manifest {
+  struct Range {
+    std::string tensor;
+    int64_t first = 0;
+    int64_t size = 0;
+  };
+  struct Part {
+    std::string file;
+    int64_t bytes = 0;
+    std::string checksum;
+    std::vector<Range> ranges;
+  };
+
+  // Steps done. With `job`, this fixes the schedule and the position in the data.
+  int step = 0;
+  JobIdentity job;
+  std::vector<Part> parts;
+  EvalHistory evals;
+};
+
+void WriteManifest(const fs::path& dir, const Manifest& manifest);
+// Throws a JobError if the format is newer than this program, and another error if damaged.
+Manifest ReadManifest(const fs::path& dir);
+
+// Reads the whole file, and throws unless it has the manifest's size and checksum.
+void VerifyPart(const fs::path& dir, const Manifest::Part& part);
+
+// Reads any range of any tensor, however the checkpoint was cut.
+class CheckpointReader {
+ public:
+  explicit CheckpointReader(fs::path dir);
+
+  const Manifest& manifest() const { return manifest_; }
+  void Read(Field field, const std::string& tensor, int64_t first, std::span<float> out);
+
+ private:
+  const StoredTensor& Find(const std::string& file, const std::string& name);
+
+  const fs::path dir_;
+  const Manifest manifest_;
+  std::multimap<std::string, std::pair<std::string, Manifest::Range>> ranges_;  // With its file.
+  std::map<std::string, std::map<std::string, StoredTensor>> headers_;
+};
+
+}  // namespace temper::engine
+
+#endif  // TEMPER_ENGINE_FORMATS_MANIFEST_H_
