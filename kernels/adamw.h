@@ -12,8 +12,9 @@ struct AdamVectors {
   uint16_t* high_halves = nullptr;
   int16_t* remainders = nullptr;
   const float* gradients = nullptr;
-  float* first_moments = nullptr;
-  float* second_moments = nullptr;
+  void* first_moments = nullptr;
+  void* second_moments = nullptr;
+  bool bf16_moments = false;  // Otherwise fp32.
   int64_t size = 0;
 };
 
@@ -26,6 +27,9 @@ struct AdamFactors {
   float second_correction = 0;  // 1 / sqrt(1 - beta2^step)
   float epsilon = 0;
   float max_grad_norm = 0;  // 0: no clipping
+  // SeededBits(seed, first + i) rounds element i's bf16 moments: 16 bits each, the lowest first.
+  uint64_t seed = 0;
+  int64_t first = 0;
 };
 
 // Clips the gradients and takes a step. Changes nothing if the norm is not finite.

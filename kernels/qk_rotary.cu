@@ -4,6 +4,8 @@
 // The backward pass turns the gradient back by a, then goes through the norm. head_groups.cuh
 // divides the work. A thread gets its partner's elements by shuffle, and computes its sines once
 // for all its heads, which is cheaper than reading a table.
+#include <array>
+
 #include "kernels/column_sums.h"
 #include "kernels/head_groups.cuh"
 #include "kernels/qk_rotary.h"
@@ -14,6 +16,7 @@ namespace {
 constexpr int kForwardHeads = 4;
 constexpr int kBackwardHeads = 2;
 
+template <bool kScaled>
 class Turn {
  public:
   // `direction` is 1, or -1 to turn back.
@@ -29,6 +32,10 @@ class Turn {
     }
     for (int i = 0; i < kVector; ++i) {
       __sincosf(WithinOneCircle(__fmul_rn(position, frequencies[i])), &sines_[i], &cosines_[i]);
+      if constexpr (kScaled) {
+        sines_[i] *= rotary.scale;
+        cosines_[i] *= rotary.scale;
+      }
     }
   }
 
@@ -53,7 +60,7 @@ class Turn {
   bool turns_;
 };
 
-template <bool kNorm>
+template <bool kNorm, bool kScaled>
 __device__ void Forward(const Rotary& rotary, const RotaryHeads& heads,
                         const HeadGroups<kForwardHeads>& groups, int turn_index) {
   const HeadWork work = groups.Work(turn_index);
@@ -63,7 +70,7 @@ __device__ void Forward(const Rotary& rotary, const RotaryHeads& heads,
     const int col = (work.first_head + h) * heads.head_step + groups.col();
     xs[h] = LoadIf(h < work.heads, heads.projected, work.row, col);
   }
-  const Turn turn(rotary, work, groups.col(), 1);
+  const Turn<kScaled> turn(rotary, work, groups.col(), 1);
   const Floats factors =
       kNorm && groups.has_col() ? LoadScale(heads.scale, groups.col()) : Floats{};
 #pragma unroll
@@ -79,7 +86,7 @@ __device__ void Forward(const Rotary& rotary, const RotaryHeads& heads,
   }
 }
 
-template <bool kNorm>
+template <bool kNorm, bool kScaled>
 __device__ void Backward(const Rotary& rotary, const RotaryHeads& heads,
                          const HeadGroups<kBackwardHeads>& groups, float* partials) {
   const Floats factors =
@@ -95,7 +102,7 @@ __device__ void Backward(const Rotary& rotary, const RotaryHeads& heads,
       dys[h] = LoadIf(h < work.heads, heads.turned, work.row, turned_col);
       xs[h] = LoadIf(kNorm && h < work.heads, heads.projected, work.row, col + h * heads.head_step);
     }
-    const Turn turn(rotary, work, groups.col(), -1);
+    const Turn<kScaled> turn(rotary, work, groups.col(), -1);
 #pragma unroll
     for (int h = 0; h < kBackwardHeads; ++h) {
       Floats d = Unpack(dys[h]);
@@ -116,25 +123,29 @@ __device__ void Backward(const Rotary& rotary, const RotaryHeads& heads,
   if constexpr (kNorm) groups.StoreBlockSum(d_weight, partials);
 }
 
-template <bool kNorm>
+template <bool kNorm, bool kScaled>
 __global__ void __launch_bounds__(kBlock, 4)
     QkRotaryKernel(Rotary rotary, RotaryHeads q, HeadGroups<kForwardHeads> q_groups, RotaryHeads k,
                    HeadGroups<kForwardHeads> k_groups) {
   FollowPrevious();
   if (blockIdx.x < q_groups.turns()) {
-    Forward<kNorm>(rotary, q, q_groups, blockIdx.x);
+    Forward<kNorm, kScaled>(rotary, q, q_groups, blockIdx.x);
   } else {
-    Forward<kNorm>(rotary, k, k_groups, blockIdx.x - q_groups.turns());
+    Forward<kNorm, kScaled>(rotary, k, k_groups, blockIdx.x - q_groups.turns());
   }
 }
 
-template <bool kNorm>
+template <bool kNorm, bool kScaled>
 __global__ void __launch_bounds__(kBlock, 3)
     QkRotaryBackwardKernel(Rotary rotary, RotaryHeads q, HeadGroups<kBackwardHeads> q_groups,
                            RotaryHeads k, HeadGroups<kBackwardHeads> k_groups, float* partials) {
   FollowPrevious();
-  Backward<kNorm>(rotary, q, q_groups, partials);
-  Backward<kNorm>(rotary, k, k_groups, partials + gridDim.x * rotary.head_dim);
+  Backward<kNorm, kScaled>(rotary, q, q_groups, partials);
+  Backward<kNorm, kScaled>(rotary, k, k_groups, partials + gridDim.x * rotary.head_dim);
+}
+
+int Variant(const Rotary& rotary, const RotaryHeads& q) {
+  return (q.scale.weight != nullptr ? 1 : 0) + (rotary.scale != 1 ? 2 : 0);
 }
 
 }  // namespace
@@ -142,7 +153,9 @@ __global__ void __launch_bounds__(kBlock, 3)
 void QkRotary(Rotary rotary, RotaryHeads q, RotaryHeads k, cudaStream_t stream) {
   const HeadGroups<kForwardHeads> q_groups(q.turned, rotary.head_dim);
   const HeadGroups<kForwardHeads> k_groups(k.turned, rotary.head_dim);
-  const auto kernel = q.scale.weight == nullptr ? QkRotaryKernel<false> : QkRotaryKernel<true>;
+  constexpr std::array kKernels = {QkRotaryKernel<false, false>, QkRotaryKernel<true, false>,
+                                   QkRotaryKernel<false, true>, QkRotaryKernel<true, true>};
+  const auto kernel = kKernels[Variant(rotary, q)];
   Launch(kernel, {q_groups.turns() + k_groups.turns(), kBlock, stream}, rotary, q, q_groups, k,
          k_groups);
 }
@@ -151,12 +164,15 @@ void QkRotaryBackward(Rotary rotary, RotaryHeads q, RotaryHeads k, Partials part
                       cudaStream_t stream) {
   const HeadGroups<kBackwardHeads> q_groups(q.turned, rotary.head_dim);
   const HeadGroups<kBackwardHeads> k_groups(k.turned, rotary.head_dim);
-  const bool norm = q.scale.weight != nullptr;
-  const auto kernel = norm ? QkRotaryBackwardKernel<true> : QkRotaryBackwardKernel<false>;
+  constexpr std::array kKernels = {
+      QkRotaryBackwardKernel<false, false>, QkRotaryBackwardKernel<true, false>,
+      QkRotaryBackwardKernel<false, true>, QkRotaryBackwardKernel<true, true>};
+  const auto kernel = kKernels[Variant(rotary, q)];
   const unsigned blocks = ResidentBlocks(
       kernel, kBlock, std::min<int64_t>(q_groups.turns(), partials.size / (2 * rotary.head_dim)));
   Launch(kernel, {blocks, kBlock, stream}, rotary, q, q_groups, k, k_groups, partials.data);
-  if (norm) AddPartialSums(partials.data, blocks, rotary.head_dim, q.d_weight, k.d_weight, stream);
+  if (q.scale.weight == nullptr) return;
+  AddPartialSums(partials.data, blocks, rotary.head_dim, q.d_weight, k.d_weight, stream);
 }
 
 }  // namespace temper::kernels

@@ -11,6 +11,7 @@ struct Rotary {
   const float* frequencies = nullptr;
   int pairs = 0;  // A multiple of kVector.
   int head_dim = 0;
+  float scale = 1;  // Of the cosines and sines.
 };
 
 // The queries, or the keys. In the backward pass `turned` holds its gradient.

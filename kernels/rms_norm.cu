@@ -7,13 +7,12 @@ namespace {
 
 using namespace rms_norm;
 
-template <bool kAdd>
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
-    RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Matrix y) {
+    RmsNormKernel(Matrix x, NormScale scale, Matrix y) {
   FollowPrevious();
   __shared__ float sums[kWarp];
-  NormaliseRow<kAdd>({x, blockIdx.x}, x, residual, scale, blockIdx.x, sums,
-                     [&](int64_t row, int col, const Floats& out) { Store(y, row, col, out); });
+  NormaliseRow({x, blockIdx.x}, x, scale, blockIdx.x, sums,
+               [&](int64_t row, int col, const Floats& out) { Store(y, row, col, out); });
 }
 
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
@@ -26,9 +25,8 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
 
 }  // namespace
 
-void RmsNorm(Matrix x, Matrix residual, NormScale scale, Matrix y, cudaStream_t stream) {
-  const auto kernel = residual.data == nullptr ? RmsNormKernel<false> : RmsNormKernel<true>;
-  Launch(kernel, {x.rows, ThreadsFor(x.cols, kForward), stream}, x, residual, scale, y);
+void RmsNorm(Matrix x, NormScale scale, Matrix y, cudaStream_t stream) {
+  Launch(RmsNormKernel, {x.rows, ThreadsFor(x.cols, kForward), stream}, x, scale, y);
 }
 
 void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Matrix dx,

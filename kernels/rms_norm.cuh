@@ -37,19 +37,9 @@ struct RowPart {
 
 // Both passes hand each vector of their result to write(row, col, values). `part` is this thread's
 // of x's row, and `sums` is for BlockSum.
-template <bool kAdd, typename Write>
-__device__ void NormaliseRow(RowPart<kForward> part, const Matrix& x, const Matrix& residual,
-                             const NormScale& scale, int64_t row, float* sums, Write&& write) {
-  if constexpr (kAdd) {
-    const RowPart<kForward> addends(residual, row);
-#pragma unroll
-    for (int v = 0; v < kForward; ++v) {
-      Floats sum = part[v];
-      for (int i = 0; i < kVector; ++i) sum[i] += addends[v][i];
-      part.bits[v] = Pack(sum);
-      if (Column(v) < x.cols) *Address(x, row, Column(v)) = part.bits[v];
-    }
-  }
+template <typename Write>
+__device__ void NormaliseRow(RowPart<kForward> part, const Matrix& x, const NormScale& scale,
+                             int64_t row, float* sums, Write&& write) {
   float squares = 0;
 #pragma unroll
   for (int v = 0; v < kForward; ++v) squares += SumOfSquares(part[v]);

@@ -7,8 +7,8 @@ namespace temper::kernels {
 
 inline constexpr int kMaxNormWidth = 8192;
 
-// y = rms_norm(x). With a residual, first x += residual, in place and rounded to bf16.
-void RmsNorm(Matrix x, Matrix residual, NormScale scale, Matrix y, cudaStream_t stream);
+// y = rms_norm(x)
+void RmsNorm(Matrix x, NormScale scale, Matrix y, cudaStream_t stream);
 
 // dx = the norm's gradient + d_residual, which is optional. dx may be dy or d_residual. Adds to
 // d_weight.

@@ -24,12 +24,15 @@ __global__ void GatherRowsKernel(Matrix x, const int32_t* sources, int64_t count
 }
 
 // One thread adds up all the rows of an id, so the table needs no atomics.
-__global__ void AddRowsByIdKernel(Matrix x, RowRuns runs, float* table) {
+__global__ void AddRowsByIdKernel(Matrix x, RowRuns runs, int64_t first_id, int64_t ids,
+                                  float* table) {
   const auto [run, col] = ThisVector(x);
   if (run >= runs.count) return;
   const int first = runs.starts[run];
   const int end = runs.starts[run + 1];
-  float* target = table + runs.ids[runs.rows[first]] * x.cols + col;
+  const int64_t row = runs.ids[runs.rows[first]] - first_id;
+  if (row < 0 || row >= ids) return;
+  float* target = table + row * x.cols + col;
   Floats sum = LoadFloats(target);
 #pragma unroll 4
   for (int i = first; i < end; ++i) {
@@ -58,10 +61,11 @@ void GatherRows(Matrix x, const int32_t* sources, int64_t count, Matrix y, cudaS
   GatherRowsKernel<<<blocks, kBlock, 0, stream>>>(x, sources, std::min(count, y.rows), y);
 }
 
-void AddRowsById(Matrix x, RowRuns runs, float* table, cudaStream_t stream) {
+void AddRowsById(Matrix x, RowRuns runs, int64_t first_id, int64_t ids, float* table,
+                 cudaStream_t stream) {
   if (runs.count == 0) return;
   const unsigned blocks = BlocksForVectors({.rows = runs.count, .cols = x.cols});
-  AddRowsByIdKernel<<<blocks, kBlock, 0, stream>>>(x, runs, table);
+  AddRowsByIdKernel<<<blocks, kBlock, 0, stream>>>(x, runs, first_id, ids, table);
 }
 
 void ScaleRows(Matrix x, float factor, cudaStream_t stream) {

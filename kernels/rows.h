@@ -18,8 +18,10 @@ struct RowRuns {
   int64_t count = 0;
 };
 
-// table[ids[t]] += x[t], where the table is fp32, contiguous and as wide as x.
-void AddRowsById(Matrix x, RowRuns runs, float* table, cudaStream_t stream);
+// table[ids[t] - first_id] += x[t], where the table is fp32, contiguous and as wide as x. Ids that
+// its `ids` rows do not cover are skipped.
+void AddRowsById(Matrix x, RowRuns runs, int64_t first_id, int64_t ids, float* table,
+                 cudaStream_t stream);
 
 // x *= factor, for a narrow matrix of any width and alignment.
 void ScaleRows(Matrix x, float factor, cudaStream_t stream);

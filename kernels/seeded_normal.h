@@ -22,6 +22,32 @@ TEMPER_HOST_DEVICE inline uint64_t SeededBits(uint64_t seed, uint64_t index) {
   return bits ^ (bits >> 31);
 }
 
+// The bf16 bits of an fp32, rounded away from zero with the chance that makes the mean exact. Takes
+// the low 16 bits of `random`.
+TEMPER_HOST_DEVICE inline uint16_t RoundStochastically(uint32_t bits, uint64_t random) {
+  const bool finite = (bits & 0x7F800000) != 0x7F800000;
+  return static_cast<uint16_t>((finite ? bits + (random & 0xFFFF) : bits) >> 16);
+}
+
+// Dropout draws 16 bits for each element of a token's row, and keeps it if they reach a threshold.
+class DropoutDraws {
+ public:
+  static constexpr int kColumnsADraw = 4;
+
+  static uint32_t Threshold(float rate) { return static_cast<uint32_t>(lroundf(rate * 0x1p16F)); }
+
+  TEMPER_HOST_DEVICE DropoutDraws(uint64_t seed, int32_t key)
+      : row_seed_(SeededBits(seed, static_cast<uint32_t>(key))) {}
+
+  // For column kColumnsADraw * draw + i.
+  TEMPER_HOST_DEVICE uint32_t Bits(uint64_t draw, int i) const {
+    return SeededBits(row_seed_, draw) >> 16 * i & 0xFFFF;
+  }
+
+ private:
+  uint64_t row_seed_;
+};
+
 // A standard normal number, by the Box-Muller transform.
 TEMPER_HOST_DEVICE inline float SeededNormal(uint64_t seed, uint64_t index) {
   const uint64_t bits = SeededBits(seed, index);

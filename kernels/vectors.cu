@@ -1,4 +1,4 @@
-// Kernels on flat vectors: sums, addition, rounding and random values.
+// Kernels on flat vectors: sums, rounding and random values.
 #include "kernels/seeded_normal.h"
 #include "kernels/stretches.cuh"
 #include "kernels/vectors.h"
@@ -58,17 +58,6 @@ void Sum(const float* x, int64_t size, double scale, double* total, Partials par
   AddBlockSumsKernel<<<1, kBlock, 0, stream>>>(sums, count, scale, total);
 }
 
-template <int kWidth>
-__global__ void AddKernel(const float* x, int64_t size, float* y) {
-  using Values = Lanes<float, kWidth>;
-  const int64_t first = ThreadInGrid() * kWidth;
-  if (first >= size) return;
-  const Values addend = Values::At(x + first);
-  Values sum = Values::At(y + first);
-  for (int i = 0; i < kWidth; ++i) sum[i] += addend[i];
-  Values::At(y + first) = sum;
-}
-
 __global__ void RoundToBf16Kernel(const float* x, int64_t size, uint16_t* y) {
   if (const int64_t i = ThreadInGrid(); i < size) y[i] = ToBf16(x[i]);
 }
@@ -94,14 +83,6 @@ void AddSum(const float* x, int64_t size, double* total, Partials partials, cuda
 void AddSquares(const float* x, int64_t size, double scale, double* total, Partials partials,
                 cudaStream_t stream) {
   Sum<true>(x, size, scale, total, partials, stream);
-}
-
-void Add(const float* x, int64_t size, float* y, cudaStream_t stream) {
-  const auto launch = [&](auto width, int64_t first, int64_t length) {
-    AddKernel<width()>
-        <<<DivideUp(length, kBlock * width()), kBlock, 0, stream>>>(x + first, length, y + first);
-  };
-  ForEachStretch(size, launch, x, y);
 }
 
 void RoundToBf16(const float* x, int64_t size, uint16_t* y, cudaStream_t stream) {

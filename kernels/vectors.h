@@ -12,9 +12,6 @@ void AddSum(const float* x, int64_t size, double* total, Partials partials, cuda
 void AddSquares(const float* x, int64_t size, double scale, double* total, Partials partials,
                 cudaStream_t stream);
 
-// y += x
-void Add(const float* x, int64_t size, float* y, cudaStream_t stream);
-
 void RoundToBf16(const float* x, int64_t size, uint16_t* y, cudaStream_t stream);
 
 // x[i] = deviation * SeededNormal(seed, first + i), in bf16 or fp32.

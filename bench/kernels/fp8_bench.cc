@@ -45,7 +45,7 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
   time("Quantise", [&](Operands& o) {
     ops.Quantise({Rows(o, n), Bytes(o, kE5M2, n), Turned(o, kE5M2, n), scale});
   });
-  time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, weight, result(o, h)); });
+  time("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), weight, result(o, h)); });
   time("RmsNormBackward", [&](Operands& o) {
     ops.RmsNormBackward(Rows(o, h), Rows(o, h), weight, Rows(o, h),
                         {o.TakeApart(kBf16, kTokens, h), Bytes(o, kE5M2, h), {}, scale}, d_weight);

@@ -63,7 +63,7 @@ Pack MakePack(const std::vector<int>& lengths, int64_t vocab) {
     pack.ids.push_back(kernels::SeededBits(0, t) % vocab);
     pack.target_rows.push_back(t);
   }
-  pack.target_ids = pack.ids;
+  pack.keys = pack.target_ids = pack.ids;
   return pack;
 }
 
@@ -79,13 +79,12 @@ void TimeLayer(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t q = s.query_width();
   const int64_t k = s.kv_width();
   const int64_t d = s.head_dim;
-  timer.Moving("RmsNorm",
-               [&](Operands& o) { ops.RmsNorm(Rows(o, h), {}, Small(o, h), Rows(o, h)); });
-  timer.Moving("RmsNorm with residual", [&](Operands& o) {
-    ops.RmsNorm(Rows(o, h, 2), Rows(o, h), Small(o, h), Rows(o, h));
-  });
+  timer.Moving("RmsNorm", [&](Operands& o) { ops.RmsNorm(Rows(o, h), Small(o, h), Rows(o, h)); });
   timer.Moving("RmsNormBackward", [&](Operands& o) {
     ops.RmsNormBackward(Rows(o, h), Rows(o, h), Small(o, h), Rows(o, h), Rows(o, h), Small(o, h));
+  });
+  timer.Moving("Dropout", [&](Operands& o) {
+    ops.Dropout(Rows(o, h), {.rate = 0.1F}, Write::kOverwrite, Rows(o, h));
   });
   timer.Moving("SwiGlu", [&](Operands& o) { ops.SwiGlu(Rows(o, 2 * n), Rows(o, n)); });
   timer.Moving("SwiGluBackward", [&](Operands& o) {
@@ -129,7 +128,7 @@ void TimeEnds(Timer& timer, Ops& ops, const OpsShape& s) {
   timer.Moving("Embed",
                [&](Operands& o) { ops.Embed(o.Take(kBf16, s.vocab, h, used), Rows(o, h)); });
   timer.Moving("EmbedBackward", [&](Operands& o) {
-    ops.EmbedBackward(Rows(o, h), o.Take(kF32, s.vocab, h, 2 * used));
+    ops.EmbedBackward(Rows(o, h), 0, o.Take(kF32, s.vocab, h, 2 * used));
   });
   timer.Moving("GatherTargets", [&](Operands& o) { ops.GatherTargets(Rows(o, h), Rows(o, h)); });
   timer.Moving("CrossEntropy", [&](Operands& o) {
@@ -141,18 +140,23 @@ void TimeOptimiser(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t n = 3 * s.hidden * s.intermediate;
   const Tensor total = Tensor::Vector(timer.Allocate(8).data, DType::kF64, 1);
   timer.Moving("AddSquares", [&](Operands& o) { ops.AddSquares(Small(o, n), 1, total); });
-  timer.Moving("Add", [&](Operands& o) { ops.Add(Small(o, n), o.Take(kF32, 1, n, 2)); });
   // Second moments must be positive, so the state is its own memory, which starts from zero.
   const Tensor state = timer.Allocate(12 * n);
   cuda_ops::Check(cudaMemset(state.data, 0, state.bytes()));
   cuda_ops::Check(cudaMemset(total.data, 0, total.bytes()));
+  const auto part = [&](int64_t at, DType dtype) {
+    return Tensor::Vector(state.data + at * n, dtype, n);
+  };
   timer.Moving("AdamW", [&](Operands& o) {
-    const auto part = [&](int64_t at, DType dtype) {
-      return Tensor::Vector(state.data + at * n, dtype, n);
-    };
     ops.AdamW(
         {part(0, kBf16), part(2, DType::kI16), o.Take(kF32, 1, n, 7), part(4, kF32), part(8, kF32)},
         {1e-5, 0.9, 0.95, 1e-8, 0.1, 1, 10}, total);
+  });
+  cuda_ops::Check(cudaMemset(state.data, 0, state.bytes()));
+  timer.Moving("AdamW with bf16 moments", [&](Operands& o) {
+    ops.AdamW({part(0, kBf16), part(2, DType::kI16), o.Take(kF32, 1, n, 5), part(4, kBf16),
+               part(6, kBf16)},
+              {1e-5, 0.9, 0.95, 1e-8, 0.1, 1, 10}, total);
   });
 }
 

@@ -48,7 +48,7 @@ class NcclCommunicator final : public Communicator {
             "reducing gradients");
     if (write == Write::kOverwrite) return;
     CheckCudaCall(
-        kernels::SumSlices(result.as<float>(), 1, shard.cols, true, shard.as<float>(), stream),
+        kernels::SumSlices(result.as<float>(), 1, shard.cols, true, shard.as<float>(), {}, stream),
         "adding gradients");
   }
 

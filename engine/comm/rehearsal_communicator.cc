@@ -14,8 +14,9 @@ class RehearsalCommunicator final : public Communicator {
   void Gather(Peers /*peers*/, Tensor shard, Tensor whole) override {
     const auto slices = static_cast<int>(whole.cols / shard.cols);
     if (gpu_ != nullptr) {
-      return CheckCudaCall(kernels::Repeat(shard.data, shard.bytes(), slices, whole.data, stream()),
-                           "rehearsing a gather");
+      return CheckCudaCall(
+          kernels::Repeat(shard.data, shard.bytes(), slices, whole.data, {}, stream()),
+          "rehearsing a gather");
     }
     for (int s = 0; s < slices; ++s) {
       std::memcpy(whole.data + s * shard.bytes(), shard.data, shard.bytes());
@@ -27,7 +28,7 @@ class RehearsalCommunicator final : public Communicator {
     auto* sums = shard.as<float>();
     if (gpu_ != nullptr) {
       return CheckCudaCall(kernels::SumSlices(whole.as<float>(), slices, shard.cols,
-                                              write == Write::kAdd, sums, stream()),
+                                              write == Write::kAdd, sums, {}, stream()),
                            "rehearsing a reduce-scatter");
     }
     if (write == Write::kOverwrite) std::memset(sums, 0, shard.bytes());

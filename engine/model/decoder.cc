@@ -53,7 +53,7 @@ void Decoder::Embed(const Pack& pack, Tensor unit) {
 // middle = input + mixer(norm(input)), and its norm.
 void Decoder::RunMixer(const Layer& layer, Stages stages, bool again) {
   const LayerActivations& x = layer.x;
-  if (stages[kMixerNorm]) ops_.RmsNorm(x.input, {}, layer.w.mixer_norm, x.mixer_norm);
+  if (stages[kMixerNorm]) ops_.RmsNorm(x.input, layer.w.mixer_norm, x.mixer_norm);
   if (stages[kProjected]) {
     const int64_t fused = x.d_fused.cols();
     layer.mixer_in.Forward(x.mixer_norm, {}, x.projected.Cols(0, fused), again);
@@ -64,7 +64,7 @@ void Decoder::RunMixer(const Layer& layer, Stages stages, bool again) {
   }
   MixerForward(ops_, config_.shape, layer.mixer, layer.w, x, stages);
   if (stages[kMiddle]) layer.mixer_out.Forward(x.gated, x.input, x.middle, again);
-  if (stages[kMlpNorm]) ops_.RmsNorm(x.middle, {}, layer.w.mlp_norm, x.mlp_norm);
+  if (stages[kMlpNorm]) ops_.RmsNorm(x.middle, layer.w.mlp_norm, x.mlp_norm);
 }
 
 // output = middle + down(swiglu(gate_up(norm(middle))))
@@ -84,7 +84,7 @@ Tensor Decoder::Head(Tensor unit, float scale, bool backward, Write write, Tenso
   const Tensor normed = activations_.normed.Rows(0, tokens_);
   const int64_t rows = RoundUp(std::max<int64_t>(targets_, 1), settings_.row_multiple);
   const Tensor picked = activations_.picked.Rows(0, rows);
-  ops_.RmsNorm(last.output, {}, norm, normed);
+  ops_.RmsNorm(last.output, norm, normed);
   ops_.GatherTargets(normed, picked);
 
   // Each chunk's logits become their gradient, and then so do its rows of `picked`.
@@ -156,7 +156,7 @@ void Decoder::Backward(int n, const Operand& unit, Write write, Tensor d_unit) {
 }
 
 void Decoder::EmbedBackward(Tensor d_unit) {
-  ops_.EmbedBackward(activations_.layers.front().d_input.plain.Rows(0, tokens_),
+  ops_.EmbedBackward(activations_.layers.front().d_input.plain.Rows(0, tokens_), 0,
                      layout_.head.weight.In(d_unit));
 }
 

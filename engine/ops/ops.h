@@ -27,6 +27,7 @@ struct OpsShape {
   bool attention_gate = false;
   // Rotary turns elements i and i + n of a head by position * frequency i, n being this size.
   std::vector<float> rotary_frequencies;
+  float rotary_scale = 1;  // Multiplies the cosines and sines: YaRN's attention factor.
 
   // The gated delta network; all zero in a model without one.
   int64_t key_heads = 0;
@@ -49,13 +50,15 @@ struct OpsShape {
 };
 
 // One micro-batch, in host memory: a row of tokens, cut into examples. Padding is one more
-// example, without targets. For the CUDA form the row is always OpsShape::max_tokens long.
+// example, without targets. The row has up to OpsShape::max_tokens tokens.
 struct Pack {
   std::vector<int32_t> ids;
   std::vector<int32_t> bounds;  // Example e is tokens bounds[e] to bounds[e + 1]; none is empty.
   // The output at token target_rows[i] must predict target_ids[i]. Rows ascend.
   std::vector<int32_t> target_rows;
   std::vector<int32_t> target_ids;
+  // What dropout knows each token by, wherever it is packed. Only Dropout needs them.
+  std::vector<int32_t> keys;
 };
 
 enum class Write : uint8_t { kOverwrite, kAdd };
@@ -99,11 +102,22 @@ struct DeltaInputs {
   Tensor dt_bias;  // [value_heads]
 };
 
+// Which elements dropout keeps. Row r is token first_row + r or, with `targets`, the token
+// target_rows[first_row + r]. Whether an element is kept depends only on the seed, its token's key
+// and its column.
+struct DropoutMask {
+  float rate = 0;  // From 0 to below 1.
+  uint64_t seed = 0;
+  int64_t first_row = 0;
+  bool targets = false;  // Rows past the last target get any mask.
+};
+
 // A contiguous stretch of parameters with their optimiser state.
 struct AdamState {
   Tensor weights;     // fp32, or bf16 as `(bits + 0x8000) >> 16` of the fp32 master
   Tensor remainders;  // int16, with bf16 weights only: master bits = (weight << 16) + remainder
   Tensor gradients;
+  // Both fp32, or both bf16. Those are updated and used in fp32, and stored by stochastic rounding.
   Tensor first_moments;
   Tensor second_moments;
 };
@@ -116,6 +130,9 @@ struct AdamStep {
   double weight_decay = 0;
   double max_grad_norm = 0;  // 0: no clipping
   int64_t step = 0;          // From 1.
+  // The random bits that round element i's bf16 moments depend only on (seed, step, first + i).
+  uint64_t seed = 0;
+  int64_t first = 0;
 };
 
 // Activations, their gradients and matrices of weights have the compute type, bf16 in the CUDA
@@ -144,16 +161,20 @@ class Ops {
                                     Tensor d_weight, Tensor d_bias) = 0;
   // x *= factor, for a narrow matrix of any width and alignment.
   virtual void Scale(Tensor x, float factor) = 0;
+  // y = x
+  virtual void Copy(Tensor x, Tensor y) = 0;
+  // y = x * kept / (1 - rate), or +=. y may be x.
+  virtual void Dropout(Tensor x, const DropoutMask& mask, Write write, Tensor y) = 0;
   // Writes x's FP8 forms, if it has any, from its plain one.
   virtual void Quantise(const Operand& x) = 0;
 
   // y[t] = table[ids[t]]
   virtual void Embed(Tensor table, Tensor y) = 0;
-  // d_table[ids[t]] += dy[t], except for OpsShape::padding_id.
-  virtual void EmbedBackward(Tensor dy, Tensor d_table) = 0;
+  // d_table[ids[t] - first_id] += dy[t], except for OpsShape::padding_id and ids outside d_table.
+  virtual void EmbedBackward(Tensor dy, int64_t first_id, Tensor d_table) = 0;
 
-  // y = rms_norm(x). With a residual, first x += residual, in place and rounded to x's type.
-  virtual void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) = 0;
+  // y = rms_norm(x)
+  virtual void RmsNorm(Tensor x, Tensor weight, const Operand& y) = 0;
   // dx = the norm's gradient + d_residual, which is optional. dx needs a plain form, which may be
   // dy or d_residual.
   virtual void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual,
@@ -238,8 +259,6 @@ class Ops {
   // total += the sum of fp32 x, or scale * the sum of its squares. `total` is one fp64.
   virtual void AddSum(Tensor x, Tensor total) = 0;
   virtual void AddSquares(Tensor x, double scale, Tensor total) = 0;
-  // y += x, both fp32.
-  virtual void Add(Tensor x, Tensor y) = 0;
   // These two quantise a matrix of weights that is cut into pieces. `largest` is one fp32, which
   // starts at zero. It is raised to x's largest magnitude, and is not finite if x is not.
   virtual void RaiseLargest(Tensor x, Tensor largest) = 0;

@@ -49,7 +49,7 @@ void QuantiseIfMissed(Forms x, Format format, Queue queue);
 void Transpose(Forms x, cudaStream_t stream);
 
 // Activations are E4M3 and gradients E5M2. The two norms need `values`.
-void RmsNorm(Matrix x, Matrix residual, NormScale scale, Forms y, Queue queue);
+void RmsNorm(Matrix x, NormScale scale, Forms y, Queue queue);
 // dx.plain is needed.
 void RmsNormBackward(Matrix dy, Matrix x, NormScale scale, Matrix d_residual, Forms dx,
                      float* d_weight, Partials partials, Queue queue);

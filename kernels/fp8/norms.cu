@@ -22,9 +22,8 @@ struct Writer {
   }
 };
 
-template <bool kAdd>
 __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
-    RmsNormKernel(Matrix x, Matrix residual, NormScale scale, Forms y, Attempt attempt) {
+    RmsNormKernel(Matrix x, NormScale scale, Forms y, Attempt attempt) {
   FollowPrevious();
   if (attempt.needless()) return;
   // Rows use the two in turn, so that each one's barrier frees the other's slots.
@@ -35,7 +34,7 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kForward))
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x, turn ^= 1) {
     const RowPart<kForward> part = next;
     next = {x, row + gridDim.x};
-    NormaliseRow<kAdd>(part, x, residual, scale, row, sums[turn], writer);
+    NormaliseRow(part, x, scale, row, sums[turn], writer);
   }
   attempt.End(writer.quantiser);
 }
@@ -51,14 +50,13 @@ __global__ void __launch_bounds__(ThreadsFor(kMaxNormWidth, kBackward))
 
 }  // namespace
 
-void RmsNorm(Matrix x, Matrix residual, NormScale scale, Forms y, Queue queue) {
+void RmsNorm(Matrix x, NormScale scale, Forms y, Queue queue) {
   const int threads = ThreadsFor(x.cols, kForward);
   // Every block ends with atomics on one address, so more blocks than this are slower.
   const int64_t limit =
       std::min<int64_t>(x.rows, 8 * DeviceAttribute(cudaDevAttrMultiProcessorCount));
   for (const bool second : {false, true}) {
-    const auto kernel = residual.data && !second ? RmsNormKernel<true> : RmsNormKernel<false>;
-    Launch(kernel, {ResidentBlocks(kernel, threads, limit), threads, queue.stream}, x, residual,
+    Launch(RmsNormKernel, {ResidentBlocks(RmsNormKernel, threads, limit), threads, queue.stream}, x,
            scale, y, Attempt{queue.search, second});
   }
   if (y.transposed.data) Transpose(y, queue.stream);

@@ -10,6 +10,7 @@
 #include "kernels/adamw.h"
 #include "kernels/fp8/fp8.h"
 #include "kernels/gated_delta/gated_delta.h"
+#include "kernels/seeded_normal.h"
 
 namespace temper::engine::cuda_ops {
 
@@ -70,9 +71,16 @@ inline kernels::GatedDeltaInputs AsDeltaInputs(const DeltaInputs& in) {
 }
 
 inline kernels::AdamVectors AsAdamVectors(const AdamState& state) {
+  Require(state.first_moments.dtype == state.second_moments.dtype, "moments of one type");
+  const bool narrow = state.first_moments.dtype == DType::kBF16;
+  const auto moments = [&](const Tensor& t) -> void* {
+    if (narrow) return AsBf16(t);
+    return AsFloats(t);
+  };
   kernels::AdamVectors vectors = {.gradients = AsFloats(state.gradients),
-                                  .first_moments = AsFloats(state.first_moments),
-                                  .second_moments = AsFloats(state.second_moments),
+                                  .first_moments = moments(state.first_moments),
+                                  .second_moments = moments(state.second_moments),
+                                  .bf16_moments = narrow,
                                   .size = state.weights.size()};
   if (state.weights.dtype == DType::kBF16) {
     Require(state.remainders.size() == vectors.size, "a remainder for each bf16 weight");
@@ -93,7 +101,9 @@ inline kernels::AdamFactors AsAdamFactors(const AdamStep& step) {
           .step_size = static_cast<float>(step.learning_rate / correction(step.beta1)),
           .second_correction = static_cast<float>(1 / std::sqrt(correction(step.beta2))),
           .epsilon = static_cast<float>(step.epsilon),
-          .max_grad_norm = static_cast<float>(step.max_grad_norm)};
+          .max_grad_norm = static_cast<float>(step.max_grad_norm),
+          .seed = kernels::SeededBits(step.seed, step.step),
+          .first = step.first};
 }
 
 }  // namespace temper::engine::cuda_ops

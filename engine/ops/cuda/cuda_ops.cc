@@ -14,6 +14,7 @@
 #include "kernels/column_sums.h"
 #include "kernels/conv_silu.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/dropout.h"
 #include "kernels/gated_rms_norm.h"
 #include "kernels/gates.h"
 #include "kernels/qk_rotary.h"
@@ -32,7 +33,7 @@ class CudaOps final : public Ops {
   CudaOps(const OpsShape& shape, bool deterministic, const ScratchLayout& layout, Tensor scratch,
           cudaStream_t stream, CudaKernels choice)
       : shape_(shape),
-        delta_shape_(DeltaShape(shape, choice == CudaKernels::kSm90)),
+        choice_(choice),
         stream_(stream),
         workspace_(layout.workspace.In(scratch)),
         partials_{workspace_.as<float>(), Products::kWorkspaceBytes / SizeOf(DType::kF32)},
@@ -82,6 +83,27 @@ class CudaOps final : public Ops {
     Launch(kernels::ScaleRows, kernels::Matrix{AsBf16(x), x.rows, x.cols, x.stride}, factor);
   }
 
+  void Copy(Tensor x, Tensor y) override {
+    Require(x.rows == y.rows && x.cols == y.cols, "matrices of one size");
+    if (y.cols % kernels::kVector == 0) return Launch(kernels::CopyRows, AsMatrix(x), AsMatrix(y));
+    constexpr int64_t kSize = SizeOf(DType::kBF16);
+    Check(cudaMemcpy2DAsync(AsBf16(y), y.stride * kSize, AsBf16(x), x.stride * kSize,
+                            y.cols * kSize, y.rows, cudaMemcpyDeviceToDevice, stream_));
+  }
+
+  void Dropout(Tensor x, const DropoutMask& mask, Write write, Tensor y) override {
+    Require(pack_.keys != nullptr && (mask.targets || mask.first_row + x.rows <= pack_.size),
+            "a pack with a key for each row");
+    Require(x.rows == y.rows && x.cols == y.cols && x.cols % kernels::kVector == 0,
+            "matrices of one size, whose width is a multiple of 8");
+    const kernels::DropoutRows rows = {.keys = pack_.keys,
+                                       .tokens = mask.targets ? pack_.target_rows : nullptr,
+                                       .first = mask.first_row,
+                                       .count = mask.targets ? pack_.targets : pack_.size};
+    Launch(kernels::Dropout, AsMatrix(x), rows, mask.rate, mask.seed, write == Write::kAdd,
+           AsMatrix(y));
+  }
+
   void Quantise(const Operand& x) override {
     if (!x.has_fp8()) return;
     Require(!x.plain.empty(), "a plain form");
@@ -91,20 +113,20 @@ class CudaOps final : public Ops {
   }
 
   void Embed(Tensor table, Tensor y) override {
-    Launch(kernels::GatherRows, AsMatrix(table), pack_.tokens.ids, shape_.max_tokens, ByToken(y));
+    Launch(kernels::GatherRows, AsMatrix(table), pack_.tokens.ids, pack_.size, ByToken(y));
   }
 
-  void EmbedBackward(Tensor dy, Tensor d_table) override {
-    Launch(kernels::AddRowsById, ByToken(dy), pack_.tokens, AsAlignedFloats(d_table));
+  void EmbedBackward(Tensor dy, int64_t first_id, Tensor d_table) override {
+    Launch(kernels::AddRowsById, ByToken(dy), pack_.tokens, first_id, d_table.rows,
+           AsAlignedFloats(d_table));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) override {
+  void RmsNorm(Tensor x, Tensor weight, const Operand& y) override {
     if (y.has_fp8()) {
       Require(!y.fp8.empty(), "an FP8 form beside its transpose");
-      return LaunchFp8(fp8::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight),
-                       Activation(y));
+      return LaunchFp8(fp8::RmsNorm, AsMatrix(x), NormScale(weight), Activation(y));
     }
-    Launch(kernels::RmsNorm, AsMatrix(x), AsMatrix(residual), NormScale(weight), AsMatrix(y.plain));
+    Launch(kernels::RmsNorm, AsMatrix(x), NormScale(weight), AsMatrix(y.plain));
   }
 
   void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Operand& dx,
@@ -170,11 +192,13 @@ class CudaOps final : public Ops {
   }
 
   void Attention(Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved) override {
+    for (const Tensor& t : {q, k, v, y}) ByToken(t);
     attention_->Forward({q, k, v}, y, saved.as<float>());
   }
 
   void AttentionBackward(Tensor dy, Tensor q, Tensor k, Tensor v, Tensor y, Tensor saved, Tensor dq,
                          Tensor dk, Tensor dv) override {
+    for (const Tensor& t : {dy, q, k, v, y, dq, dk, dv}) ByToken(t);
     attention_->Backward(dy, {q, k, v}, y, saved.as<float>(), {dq, dk, dv});
   }
 
@@ -237,7 +261,7 @@ class CudaOps final : public Ops {
 
   void GatherTargetsBackward(Tensor dy, Tensor dx) override {
     Require(dy.rows >= pack_.targets, "a row for each target");
-    Launch(kernels::GatherRows, AsMatrix(dy), pack_.target_of_row, shape_.max_tokens, ByToken(dx));
+    Launch(kernels::GatherRows, AsMatrix(dy), pack_.target_of_row, pack_.size, ByToken(dx));
   }
 
   void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) override {
@@ -262,10 +286,6 @@ class CudaOps final : public Ops {
 
   void AddSquares(Tensor x, double scale, Tensor total) override {
     Launch(kernels::AddSquares, AsFloats(x), x.size(), scale, total.as<double>(), partials_);
-  }
-
-  void Add(Tensor x, Tensor y) override {
-    Launch(kernels::Add, AsFloats(x), y.size(), AsFloats(y));
   }
 
   void RaiseLargest(Tensor x, Tensor largest) override {
@@ -302,7 +322,7 @@ class CudaOps final : public Ops {
 
   // For a kernel that reads the pack's tables beside the rows.
   kernels::Matrix ByToken(const Tensor& t, Caller caller = Caller::current()) const {
-    Require(pack_.positions != nullptr && t.rows == shape_.max_tokens,
+    Require(pack_.positions != nullptr && t.rows == pack_.size,
             "a pack, and a row for each of its tokens", caller);
     return AsMatrix(t, caller);
   }
@@ -324,7 +344,7 @@ class CudaOps final : public Ops {
   }
   kernels::Rotary Rotary() const {
     return {pack_.positions, frequencies_.as<float>(), static_cast<int>(frequencies_.size()),
-            HeadDim()};
+            HeadDim(), shape_.rotary_scale};
   }
 
   kernels::ConvFilter Filter(const Tensor& filter) const {
@@ -332,11 +352,12 @@ class CudaOps final : public Ops {
   }
 
   kernels::GatedDeltaContext DeltaContext() const {
-    return {delta_shape_, pack_.delta_table, workspace_.data, stream_};
+    return {DeltaShape(shape_, pack_.size, choice_ == CudaKernels::kSm90), pack_.delta_table,
+            workspace_.data, stream_};
   }
 
   OpsShape shape_;
-  kernels::GatedDeltaShape delta_shape_;
+  CudaKernels choice_;
   cudaStream_t stream_;
   Tensor workspace_;
   kernels::Partials partials_;

@@ -9,9 +9,9 @@ namespace temper::engine::cuda_ops {
 inline bool HasDelta(const OpsShape& shape) { return shape.value_heads > 0; }
 
 // The table is the same for both kinds of kernel, and those for sm_80 need more scratch.
-inline kernels::GatedDeltaShape DeltaShape(const OpsShape& shape, bool hopper = false) {
-  return {shape.max_tokens, shape.key_heads, shape.value_heads,
-          shape.key_dim,    shape.value_dim, hopper};
+inline kernels::GatedDeltaShape DeltaShape(const OpsShape& shape, int64_t tokens,
+                                           bool hopper = false) {
+  return {tokens, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim, hopper};
 }
 
 }  // namespace temper::engine::cuda_ops

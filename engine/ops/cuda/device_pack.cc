@@ -48,43 +48,48 @@ kernels::RowRuns AddRuns(const Table& ids, int64_t padding_id, Uploader& uploade
   return {uploader.Add(ids), uploader.Add(rows), uploader.Add(starts), count};
 }
 
-int64_t DeltaTableSize(const OpsShape& shape) {
-  return HasDelta(shape) ? kernels::GatedDeltaTableSize(DeltaShape(shape)) : 0;
+int64_t DeltaTableSize(const OpsShape& shape, int64_t tokens) {
+  return HasDelta(shape) ? kernels::GatedDeltaTableSize(DeltaShape(shape, tokens)) : 0;
 }
 
 Table DeltaTable(const OpsShape& shape, const Pack& pack) {
-  Table table(DeltaTableSize(shape));
-  if (HasDelta(shape)) kernels::FillGatedDeltaTable(DeltaShape(shape), pack.bounds, table);
+  const int64_t tokens = std::ssize(pack.ids);
+  Table table(DeltaTableSize(shape, tokens));
+  if (HasDelta(shape)) kernels::FillGatedDeltaTable(DeltaShape(shape, tokens), pack.bounds, table);
   return table;
 }
 
 }  // namespace
 
 int64_t DevicePackSize(const OpsShape& shape) {
-  constexpr int kTablesByToken = 7;
+  constexpr int kTablesByToken = 8;
   return kTablesByToken * Uploader::Room(shape.max_tokens + 1) +
-         Uploader::Room(DeltaTableSize(shape));
+         Uploader::Room(DeltaTableSize(shape, shape.max_tokens));
 }
 
 void CheckPack(const OpsShape& shape, const Pack& pack) {
-  Require(std::ssize(pack.ids) == shape.max_tokens, "a pack of max_tokens ids");
-  Require(pack.bounds.size() >= 2 && pack.bounds.front() == 0 &&
-              pack.bounds.back() == shape.max_tokens && Rises(pack.bounds),
-          "bounds that rise from 0 to max_tokens");
+  const int64_t tokens = std::ssize(pack.ids);
+  Require(tokens <= shape.max_tokens, "a pack of at most max_tokens ids");
+  Require(pack.keys.empty() || pack.keys.size() == pack.ids.size(), "a key for each id, or none");
+  Require(pack.bounds.size() >= 2 && pack.bounds.front() == 0 && pack.bounds.back() == tokens &&
+              Rises(pack.bounds),
+          "bounds that rise from 0 to the pack's length");
   Require(pack.target_rows.size() == pack.target_ids.size() && Rises(pack.target_rows) &&
-              AllBelow(pack.target_rows, shape.max_tokens),
+              AllBelow(pack.target_rows, tokens),
           "target rows that rise within the pack, each with an id");
   Require(AllBelow(pack.ids, shape.vocab) && AllBelow(pack.target_ids, shape.vocab),
           "ids within the vocabulary");
 }
 
 DevicePack AddPack(const OpsShape& shape, const Pack& pack, Uploader& uploader) {
-  return {.positions = uploader.Add(Positions(pack)),
+  return {.size = std::ssize(pack.ids),
+          .positions = uploader.Add(Positions(pack)),
           .tokens = AddRuns(pack.ids, shape.padding_id, uploader),
           .target_rows = uploader.Add(pack.target_rows),
           .target_ids = uploader.Add(pack.target_ids),
           .target_of_row = uploader.Add(TargetOfRow(pack)),
           .targets = std::ssize(pack.target_rows),
+          .keys = pack.keys.empty() ? nullptr : uploader.Add(pack.keys),
           .delta_table = uploader.Add(DeltaTable(shape, pack))};
 }
 

@@ -11,12 +11,14 @@ namespace temper::engine::cuda_ops {
 
 // A pack as kernels read it. Pointers are to device memory.
 struct DevicePack {
+  int64_t size = 0;  // In tokens.
   const int32_t* positions = nullptr;
   kernels::RowRuns tokens;  // Every id, and the rows of each id but the padding one.
   const int32_t* target_rows = nullptr;
   const int32_t* target_ids = nullptr;
   const int32_t* target_of_row = nullptr;  // -1 for a row without one.
   int64_t targets = 0;
+  const int32_t* keys = nullptr;  // Null if the pack has none.
   const int32_t* delta_table = nullptr;
 };
 

@@ -35,7 +35,9 @@ void Need(const char* operation, const char* name, int64_t size, int64_t unit, i
 
 int64_t DeltaScratchBytes(const OpsShape& shape, bool hopper) {
   try {
-    return HasDelta(shape) ? kernels::GatedDeltaScratchBytes(DeltaShape(shape, hopper)) : 0;
+    return HasDelta(shape)
+               ? kernels::GatedDeltaScratchBytes(DeltaShape(shape, shape.max_tokens, hopper))
+               : 0;
   } catch (const std::invalid_argument& error) {
     throw JobError("model.source", error.what());
   }
@@ -101,8 +103,8 @@ OpsMemory CudaOpsMemory(const OpsShape& shape, bool deterministic, CudaKernels c
                          : cuda_ops::FlashLibraryBytes(shape, deterministic),
           .attention_saved = cuda_ops::LogSumBytes(shape),
           .delta_saved = cuda_ops::HasDelta(shape)
-                             ? kernels::GatedDeltaSavedBytes(
-                                   cuda_ops::DeltaShape(shape, choice == CudaKernels::kSm90))
+                             ? kernels::GatedDeltaSavedBytes(cuda_ops::DeltaShape(
+                                   shape, shape.max_tokens, choice == CudaKernels::kSm90))
                              : 0};
 }
 

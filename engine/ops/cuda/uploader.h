@@ -2,15 +2,16 @@
 #define TEMPER_ENGINE_OPS_CUDA_UPLOADER_H_
 
 #include <cstdint>
+#include <deque>
 #include <span>
-#include <vector>
 
 #include "engine/ops/cuda/runtime.h"
 
 namespace temper::engine::cuda_ops {
 
 // Sends a pack's tables to the device in one copy, in stream order, through a ring of pinned
-// buffers. The host waits only if it is a whole ring of packs ahead. Not thread-safe.
+// memory in which each pack takes only what it needs. The host waits only if it is a whole ring of
+// packs ahead. Not thread-safe.
 class Uploader {
  public:
   // The elements of the device buffer that a table takes.
@@ -26,13 +27,20 @@ class Uploader {
   void Send();
 
  private:
-  int32_t* slot() const { return ring_.get() + slot_ * device_.size(); }
+  struct Sent {
+    int64_t start;
+    Owned<cudaEvent_t, cudaEventDestroy> done;
+  };
+
+  int32_t* staged() const { return ring_.get() + start_ % ring_size_; }
 
   Tensor device_;
   cudaStream_t stream_;
+  int64_t ring_size_;
   Owned<int32_t*, cudaFreeHost> ring_;
-  std::vector<Owned<cudaEvent_t, cudaEventDestroy>> sent_;
-  int64_t slot_ = 0;
+  // Places count elements along the ring, and go on rising from one lap to the next.
+  std::deque<Sent> sent_;
+  int64_t start_ = 0;
   int64_t used_ = 0;
 };
 

@@ -40,8 +40,8 @@ at::Tensor NormAndRotate(const OpsShape& shape, const at::Tensor& x, const at::T
       weight.defined() ? RmsNorm(x, weight + shape.norm_offset, shape.norm_epsilon) : x;
   const int64_t half = angles.size(1);
   const auto parts = normed.split_with_sizes({half, half, shape.head_dim - 2 * half}, 2);
-  const at::Tensor cos = angles.cos().unsqueeze(1);
-  const at::Tensor sin = angles.sin().unsqueeze(1);
+  const at::Tensor cos = angles.cos().unsqueeze(1) * shape.rotary_scale;
+  const at::Tensor sin = angles.sin().unsqueeze(1) * shape.rotary_scale;
   return at::cat({parts[0] * cos - parts[1] * sin, parts[1] * cos + parts[0] * sin, parts[2]}, 2);
 }
 

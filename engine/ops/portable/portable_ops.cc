@@ -6,8 +6,11 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <functional>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -62,6 +65,11 @@ class PortableOps final : public Ops {
 
   void SetPack(const Pack& pack) override {
     bounds_ = pack.bounds;
+    keys_ = pack.keys;
+    target_keys_.clear();
+    if (!keys_.empty()) {
+      for (const int32_t row : pack.target_rows) target_keys_.push_back(keys_.at(row));
+    }
     std::vector<int32_t> positions;
     for (size_t e = 0; e + 1 < bounds_.size(); ++e) {
       for (int32_t p = 0; p < bounds_[e + 1] - bounds_[e]; ++p) positions.push_back(p);
@@ -95,16 +103,24 @@ class PortableOps final : public Ops {
     if (!d_bias.empty()) View(d_bias).add_(Read(dy.plain).sum(0));
   }
   void Scale(Tensor x, float factor) override { View(x).mul_(factor); }
+  void Copy(Tensor x, Tensor y) override { View(y).copy_(View(x)); }
+  void Dropout(Tensor x, const DropoutMask& mask, Write write, Tensor y) override {
+    at::Tensor result = Read(x) * (Kept(mask, x.rows, x.cols) * (1 / (1 - mask.rate)));
+    if (write == Write::kAdd) result += Read(y);
+    View(y).copy_(result);
+  }
   void Quantise(const Operand& x) override { WriteFp8(x, View(x.plain)); }
 
   void Embed(Tensor table, Tensor y) override { View(y).copy_(View(table).index_select(0, ids_)); }
-  void EmbedBackward(Tensor dy, Tensor d_table) override {
-    const at::Tensor rows = View(dy).masked_fill((ids_ == shape_.padding_id).unsqueeze(1), 0);
-    View(d_table).index_add_(0, ids_, rows.to(TypeOf(d_table.dtype)));
+  void EmbedBackward(Tensor dy, int64_t first_id, Tensor d_table) override {
+    if (d_table.empty()) return;
+    const at::Tensor inside = (ids_ >= first_id) & (ids_ < first_id + d_table.rows);
+    const at::Tensor tokens = (inside & (ids_ != shape_.padding_id)).nonzero().squeeze(1);
+    View(d_table).index_add_(0, ids_.index_select(0, tokens) - first_id,
+                             View(dy).index_select(0, tokens).to(TypeOf(d_table.dtype)));
   }
 
-  void RmsNorm(Tensor x, Tensor residual, Tensor weight, const Operand& y) override {
-    if (!residual.empty()) View(x).copy_(Read(x) + Read(residual));
+  void RmsNorm(Tensor x, Tensor weight, const Operand& y) override {
     WriteFp8(y, Forward(NormFormula(), {Input(x), Parameter(weight)}, Plain(y, x)));
   }
   void RmsNormBackward(Tensor dy, Tensor x, Tensor weight, Tensor d_residual, const Operand& dx,
@@ -208,7 +224,6 @@ class PortableOps final : public Ops {
       View(total).add_(piece.square().sum(at::kDouble), scale);
     }
   }
-  void Add(Tensor x, Tensor y) override { View(y).add_(View(x)); }
 
   void RaiseLargest(Tensor x, Tensor largest) override {
     if (!x.empty()) View(largest).copy_(View(largest).maximum(View(x).abs().max()));
@@ -227,19 +242,26 @@ class PortableOps final : public Ops {
     const double first_bias = 1 - std::pow(step.beta1, step.step);
     const double second_bias = 1 - std::pow(step.beta2, step.step);
     const int64_t size = state.weights.size();
+    const bool narrow = state.first_moments.dtype == DType::kBF16;
     for (int64_t at = 0; at < size; at += kPiece) {
       const auto piece = [&](Tensor x) { return View(x).view(-1).slice(0, at, at + kPiece); };
       const at::Tensor weights = piece(state.weights);
       const bool split = !state.remainders.empty();
       const at::Tensor master = split ? Join(weights, piece(state.remainders)) : weights;
       const at::Tensor gradient = piece(state.gradients) * clip;
-      const at::Tensor first = piece(state.first_moments).lerp_(gradient, 1 - step.beta1);
-      const at::Tensor second =
-          piece(state.second_moments).mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
+      const auto widened = [&](Tensor x) { return narrow ? piece(x).to(at::kFloat) : piece(x); };
+      const at::Tensor first = widened(state.first_moments).lerp_(gradient, 1 - step.beta1);
+      const at::Tensor second = widened(state.second_moments)
+                                    .mul_(step.beta2)
+                                    .addcmul_(gradient, gradient, 1 - step.beta2);
       master.mul_(1 - step.learning_rate * step.weight_decay);
       master.addcdiv_(first, second.sqrt().div_(std::sqrt(second_bias)).add_(step.epsilon),
                       -step.learning_rate / first_bias);
       if (split) Split(master, weights, piece(state.remainders));
+      if (narrow) {
+        piece(state.first_moments).copy_(RoundMoments(first, step, at, 0));
+        piece(state.second_moments).copy_(RoundMoments(second, step, at, 16));
+      }
     }
   }
 
@@ -308,6 +330,41 @@ class PortableOps final : public Ops {
     const at::Tensor high = (bits + 0x8000).bitwise_right_shift(16);
     weights.view(at::kShort).copy_(high);
     remainders.copy_(bits - high * 0x10000);
+  }
+
+  // Moments from element `first` of the state on, with each draw's random bits from `shift` up.
+  static at::Tensor RoundMoments(const at::Tensor& moments, const AdamStep& step, int64_t first,
+                                 int shift) {
+    const at::Tensor wide = moments.to(at::kCPU, at::kFloat);
+    const at::Tensor rounded = wide.new_empty(wide.sizes(), at::kBFloat16);
+    const auto* from = wide.data_ptr<float>();
+    auto* to = static_cast<uint16_t*>(rounded.data_ptr());
+    const uint64_t seed = kernels::SeededBits(step.seed, step.step);
+    for (int64_t i = 0, size = wide.numel(); i < size; ++i) {
+      to[i] =
+          kernels::RoundStochastically(std::bit_cast<uint32_t>(from[i]),
+                                       kernels::SeededBits(seed, step.first + first + i) >> shift);
+    }
+    return rounded;
+  }
+
+  // Ones and zeros.
+  at::Tensor Kept(const DropoutMask& mask, int64_t rows, int64_t cols) const {
+    using kernels::DropoutDraws;
+    if (keys_.empty() || (!mask.targets && mask.first_row + rows > std::ssize(keys_))) {
+      throw std::invalid_argument("dropout needs a pack with a key for each row");
+    }
+    const std::vector<int32_t>& keys = mask.targets ? target_keys_ : keys_;
+    const uint32_t threshold = DropoutDraws::Threshold(mask.rate);
+    std::vector<uint8_t> kept;
+    for (int64_t row = mask.first_row; row < mask.first_row + rows; ++row) {
+      const DropoutDraws draws(mask.seed, row < std::ssize(keys) ? keys[row] : 0);
+      for (int64_t col = 0; col < cols; ++col) {
+        const auto [draw, i] = std::div(static_cast<int>(col), DropoutDraws::kColumnsADraw);
+        kept.push_back(draws.Bits(draw, i) >= threshold ? 1 : 0);
+      }
+    }
+    return at::from_blob(kept.data(), {rows, cols}, at::kByte).to(device_, type_);
   }
 
   Formula NormFormula() const {
@@ -390,7 +447,7 @@ class PortableOps final : public Ops {
   const OpsShape shape_;
   const at::ScalarType type_;
   const at::Device device_;
-  std::vector<int32_t> bounds_;
+  std::vector<int32_t> bounds_, keys_, target_keys_;
   at::Tensor ids_, target_rows_, target_ids_, angles_;
 };
 

@@ -195,12 +195,7 @@ TEST_F(Fp8Test, NormsAndGatesQuantiseTheirOwnResults) {
   const Tensor other = t->Input(2 * wide).device;
   const Tensor second = other.Cols(0, wide);
   const Tensor weight = t->Parameter(wide).device;
-  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) { ops.RmsNorm(x, {}, weight, y); });
-  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) {
-    const Twin sum = t->Output(wide);
-    t->Fill(sum, [](int64_t row, int64_t col) { return std::sin(row * col); });
-    ops.RmsNorm(sum.device, second, weight, y);
-  });
+  ExpectFusedMatches(wide, kE4M3, [&](const Operand& y) { ops.RmsNorm(x, weight, y); });
   ExpectFusedMatches(
       wide, kE5M2,
       [&](const Operand& dx) {

@@ -1,5 +1,6 @@
 // Each operation of a layer, but attention, against the portable form.
 #include <cmath>
+#include <utility>
 
 #include "tests/engine/ops/twins.h"
 
@@ -90,15 +91,51 @@ TEST_P(LayerTest, EmbeddingAddsUpRepeatedIds) {
   Twins t(s, {kRows});
   t.Call(&Ops::Embed, t.Dense(DType::kBF16, s.vocab, s.hidden, 1), t.Output(s.hidden));
   t.ExpectAllClose(kExact);
-  t.Call(&Ops::EmbedBackward, t.Input(s.hidden), t.Dense(DType::kF32, s.vocab, s.hidden, 1));
+  t.Call(&Ops::EmbedBackward, t.Input(s.hidden), 0, t.Dense(DType::kF32, s.vocab, s.hidden, 1));
   t.ExpectAllClose(kFp32);
 }
 
-TEST_P(LayerTest, RmsNormWithAndWithoutResidual) {
+TEST_P(LayerTest, EmbeddingGradientInPiecesIsTheWholeTables) {
+  Twins t(s, {kRows});
+  const Twin dy = t.Input(s.hidden);
+  const Twin whole = t.Dense(DType::kF32, s.vocab, s.hidden, 0);
+  t.Call(&Ops::EmbedBackward, dy, 0, whole);
+  for (const auto& [first, rows] : {std::pair<int64_t, int64_t>(0, 2), {2, 3}, {5, s.vocab - 5}}) {
+    const Twin piece = t.Dense(DType::kF32, rows, s.hidden, 0);
+    t.Call(&Ops::EmbedBackward, dy, first, piece);
+    EXPECT_TRUE(t.Read(piece.device) == t.Read(whole.device.Rows(first, rows)));
+  }
+  t.ExpectAllClose(kFp32);
+}
+
+TEST_P(LayerTest, CopyAtAnyWidth) {
+  Twins t(s, {kRows});
+  for (const int64_t cols : {s.hidden, int64_t{3}}) {
+    t.Call(&Ops::Copy, t.Input(cols), t.Output(cols + 64).Cols(8, cols));
+  }
+  t.ExpectAllClose(kExact);
+}
+
+TEST_P(LayerTest, DropoutKeepsTheSameElementsInBothForms) {
+  Twins t(s, {kRows});
+  const Twin x = t.Input(s.intermediate, 1, 100);
+  // At this rate the scale is exact. The last rows are past the last target.
+  for (const bool targets : {false, true}) {
+    const DropoutMask mask = {.rate = 0.75F, .seed = 9, .first_row = 41, .targets = targets};
+    t.Call(&Ops::Dropout, x, mask, Write::kOverwrite, t.Output(s.intermediate, 100));
+  }
+  t.ExpectAllClose(kExact);
+  const DropoutMask mask = {.rate = 0.1F, .seed = 1ULL << 40};
+  t.Call(&Ops::Dropout, x, mask, Write::kAdd, t.Input(s.intermediate, 1, 100));
+  t.Call(&Ops::Dropout, x, mask, Write::kOverwrite, x);
+  t.ExpectAllClose(kOutput);
+}
+
+TEST_P(LayerTest, RmsNormOfSmallAndLargeRows) {
   Twins t(s, {kRows});
   const Twin weight = t.Parameter(s.hidden);
-  t.Call(&Ops::RmsNorm, t.Input(s.hidden, 0.01F), kAbsent, weight, t.Output(s.hidden));
-  t.Call(&Ops::RmsNorm, t.Input(s.hidden, 3), t.Input(s.hidden), weight, t.Output(s.hidden));
+  t.Call(&Ops::RmsNorm, t.Input(s.hidden, 0.01F), weight, t.Output(s.hidden));
+  t.Call(&Ops::RmsNorm, t.Input(s.hidden, 3), weight, t.Output(s.hidden));
   t.ExpectAllClose(kOutput);
 }
 
@@ -132,18 +169,22 @@ TEST_P(LayerTest, SwiGluAlsoWithSaturatedGates) {
   t.ExpectAllClose(kOutput);
 }
 
-TEST_P(LayerTest, RotaryRestartsInEachExample) {
-  Twins t(s, RaggedLengths());
-  const auto weight = [&] { return GetParam().qk_norm ? t.Parameter(s.head_dim) : kAbsent; };
-  const Twin projected = t.Input(projected_width, 2);
-  const Twin q_weight = weight();
-  const Twin k_weight = weight();
-  t.Call(&Ops::QkRotary, projected, q_weight, k_weight, t.Output(s.query_width()),
-         t.Output(s.kv_width()));
-  t.ExpectAllClose(kOutput);
-  t.Call(&Ops::QkRotaryBackward, t.Input(s.query_width()), t.Input(s.kv_width()), projected,
-         q_weight, k_weight, t.Output(projected_width), weight(), weight());
-  t.ExpectAllClose(kOutput);
+TEST_P(LayerTest, RotaryRestartsInEachExampleAlsoWithAScale) {
+  for (const float scale : {1.0F, 1.2F}) {
+    OpsShape scaled = s;
+    scaled.rotary_scale = scale;
+    Twins t(scaled, RaggedLengths());
+    const auto weight = [&] { return GetParam().qk_norm ? t.Parameter(s.head_dim) : kAbsent; };
+    const Twin projected = t.Input(projected_width, 2);
+    const Twin q_weight = weight();
+    const Twin k_weight = weight();
+    t.Call(&Ops::QkRotary, projected, q_weight, k_weight, t.Output(s.query_width()),
+           t.Output(s.kv_width()));
+    t.ExpectAllClose(kOutput);
+    t.Call(&Ops::QkRotaryBackward, t.Input(s.query_width()), t.Input(s.kv_width()), projected,
+           q_weight, k_weight, t.Output(projected_width), weight(), weight());
+    t.ExpectAllClose(kOutput);
+  }
 }
 
 TEST_P(LayerTest, TargetsAreGatheredAndScattered) {

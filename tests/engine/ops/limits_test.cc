@@ -71,14 +71,59 @@ TEST_F(LimitsTest, PackThatLeadsOutOfBoundsIsRefused) {
     EXPECT_THROW(t.cuda().SetPack(pack), std::invalid_argument);
   };
   expect_refused([](Pack& p) { p.ids.pop_back(); });
+  expect_refused([](Pack& p) { p = MakePack({12}, 5); });
+  expect_refused([](Pack& p) { p.keys.pop_back(); });
   expect_refused([](Pack& p) { p.ids[2] = 1001; });
   expect_refused([](Pack& p) { p.bounds = {0, 5, 5, 11}; });
   expect_refused([](Pack& p) { p.target_rows.back() = 11; });
   expect_refused([](Pack& p) { p.target_ids[0] = -100; });
 }
 
+TEST_F(LimitsTest, ShortPackHasTheBitsThatItHasAtItsOwnLength) {
+  for (const CudaKernels choice : {CudaKernels::kSm80, BestCudaKernels()}) {
+    const auto results = [&](int64_t max_tokens) {
+      OpsShape s = Qwen35().shape;
+      s.max_tokens = max_tokens;
+      const std::vector<int> lengths = {130, 1, 253};
+      Twins t(s, lengths, choice, /*deterministic=*/true);
+      t.cuda().SetPack(MakePack({static_cast<int>(t.shape().max_tokens)}, s.vocab));
+      t.SetPack(MakePack(lengths, s.vocab));
+      const OpsMemory memory = CudaOpsMemory(t.shape(), true, choice);
+      const Tensor x = t.Input(4096).device;
+      const Tensor weight = t.Parameter(s.conv_channels() * s.conv_width).device;
+      const Tensor by_head = weight.Cols(0, s.value_heads);
+      std::vector<Tensor> outputs;
+      const auto in = [&](int64_t cols) { return x.Cols(0, cols); };
+      const auto out = [&](int64_t cols) { return outputs.emplace_back(t.Output(cols).device); };
+      const auto sums = [&] { return outputs.emplace_back(t.Parameter(s.value_heads).device); };
+      Ops& ops = t.cuda();
+
+      ops.Embed(x.Rows(0, s.vocab), out(x.cols));
+      ops.GatherTargetsBackward(x, out(x.cols));
+      ops.ConvSilu(in(s.conv_channels()), weight, out(s.conv_channels()));
+      const Tensor q = out(s.query_width()), k = out(s.kv_width()), y = out(s.query_width());
+      const Tensor v = in(s.kv_width()), log_sums = t.Saved(memory.attention_saved).device;
+      ops.QkRotary(x, {}, {}, q, k);
+      ops.Attention(q, k, v, y, log_sums);
+      ops.AttentionBackward(in(y.cols), q, k, v, y, log_sums, out(q.cols), out(k.cols),
+                            out(v.cols));
+      const DeltaInputs delta = {in(s.conv_channels()), in(s.value_heads), in(s.value_heads),
+                                 by_head, by_head};
+      const Tensor saved = t.Saved(memory.delta_saved).device;
+      ops.GatedDelta(delta, out(s.value_width()), saved);
+      ops.GatedDeltaBackward(
+          in(s.value_width()), delta, saved,
+          {out(s.conv_channels()), out(s.value_heads), out(s.value_heads), sums(), sums()});
+      std::vector<std::vector<double>> values;
+      for (const Tensor& output : outputs) values.push_back(t.Read(output));
+      return values;
+    };
+    EXPECT_TRUE(results(0) == results(1000));
+  }
+}
+
 TEST_F(LimitsTest, PacksQueuedFarAheadKeepTheirOrder) {
-  constexpr int kPacks = 100;
+  constexpr int kPacks = 300;
   Twins t(Llama().shape, {4});
   const Twin table = t.Dense(DType::kBF16, t.shape().vocab, 8, 1);
   const Twin y = t.Output(8, 4 * kPacks);

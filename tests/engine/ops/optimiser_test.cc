@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "tests/engine/ops/twins.h"
 
@@ -53,14 +54,13 @@ struct Adam {
   }
 };
 
-TEST_F(OptimiserTest, SumsAndAdditionAtAnySizeAndAlignment) {
+TEST_F(OptimiserTest, SumsAtAnySizeAndAlignment) {
   Twins t(Llama().shape, {1});
   for (const int64_t size : {1, 2, 7, 4096, 100'003}) {
     for (const int64_t offset : {0, 1, 3}) {
       const Twin x = t.Parameter(offset + size, 1, 2).Cols(offset, size);
       t.Call(&Ops::AddSum, x, t.Dense(DType::kF64, 1, 1, 1, 5));
       t.Call(&Ops::AddSquares, x, 0.25, t.Dense(DType::kF64, 1, 1, 1, 5));
-      t.Call(&Ops::Add, x, t.Parameter(size + 9).Cols(1, size));
     }
   }
   const Twin large = t.Parameter(6'000'001);
@@ -89,6 +89,68 @@ TEST_F(OptimiserTest, AdamWAtAnySizeAndAlignment) {
     }
   }
   t.ExpectAllClose(kOutput);
+}
+
+TEST_F(OptimiserTest, AdamWHasTheSameBitsAtAnyAlignment) {
+  Twins t(Llama().shape, {1});
+  const auto results = [&](int64_t offset, int64_t skew) {
+    const Adam adam(t, DType::kBF16, 5003, offset, skew);
+    t.Fill(adam.weights, [](int64_t, int64_t i) { return std::sin(i); });
+    for (AdamStep step = kStep; step.step <= 3; ++step.step) {
+      t.Fill(adam.gradients, [&](int64_t, int64_t i) { return std::cos(i * step.step); });
+      adam.Step(t.cuda(), &Twin::device, step);
+    }
+    return std::vector{adam.Masters(t), t.Read(adam.first.device), t.Read(adam.second.device)};
+  };
+  const auto aligned = results(0, 0);
+  EXPECT_TRUE(results(3, 0) == aligned);
+  EXPECT_TRUE(results(0, 1) == aligned);
+}
+
+// With these betas and gradients, the moments are exact in fp32 but not in bf16.
+TEST_F(OptimiserTest, Bf16MomentsAreRoundedByTheSameBitsInBothForms) {
+  constexpr int64_t kSize = 5003;
+  constexpr AdamStep kExactStep = {.learning_rate = 0.01,
+                                   .beta1 = 0.5,
+                                   .beta2 = 0.75,
+                                   .epsilon = 1e-3,
+                                   .step = 3,
+                                   .seed = 11,
+                                   .first = 5'000'000'000};
+  Twins t(Llama().shape, {1});
+  for (const int64_t offset : {0, 3}) {
+    Adam adam(t, DType::kF32, kSize, offset);
+    t.Fill(adam.gradients, [](int64_t, int64_t i) { return (i % 4001 - 2000) / 1024.0; });
+    std::vector<uint16_t> host(2 * kSize);
+    const Tensor moments = Tensor::Matrix(host.data(), DType::kBF16, 2, kSize);
+    const auto zeros = [&] {
+      return t.Dense(DType::kBF16, 1, offset + kSize, 0).Cols(offset, kSize);
+    };
+    adam.first = {zeros().device, moments.Rows(0, 1)};
+    adam.second = {zeros().device, moments.Rows(1, 1)};
+    t.Run([&](Ops& ops, Side side) { adam.Step(ops, side, kExactStep); });
+    t.ExpectClose("weights", adam.weights, kFp32);
+    t.ExpectClose("first moments", adam.first, kExact);
+    t.ExpectClose("second moments", adam.second, kExact);
+  }
+}
+
+TEST_F(OptimiserTest, Bf16MomentsFollowAGradientThatFalls) {
+  Twins t(Llama().shape, {1});
+  const auto mean_second_moment = [&](DType dtype) {
+    constexpr int64_t kSize = 4096;
+    Adam adam(t, DType::kF32, kSize);
+    adam.first = t.Dense(dtype, 1, kSize, 0);
+    adam.second = t.Dense(dtype, 1, kSize, 0);
+    for (int step = 1; step <= 4000; ++step) {
+      t.cuda().FillNormal(adam.gradients.device, step, 0, step <= 1000 ? 1 : 0.1F);
+      adam.Step(t.cuda(), &Twin::device,
+                {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1, .step = step});
+    }
+    const std::vector<double> moments = t.Read(adam.second.device);
+    return std::accumulate(moments.begin(), moments.end(), 0.0) / kSize;
+  };
+  EXPECT_NEAR(mean_second_moment(DType::kBF16) / mean_second_moment(DType::kF32), 1, 0.02);
 }
 
 TEST_F(OptimiserTest, NonFiniteNormChangesNothing) {

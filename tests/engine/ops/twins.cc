@@ -143,6 +143,7 @@ Pack MakePack(const std::vector<int>& lengths, int64_t vocab) {
   for (const int length : lengths) pack.bounds.push_back(pack.bounds.back() + length);
   for (int32_t t = 0; t < pack.bounds.back(); ++t) {
     pack.ids.push_back(kernels::SeededBits(1, t) % (t % 4 == 0 ? 5 : vocab));
+    pack.keys.push_back(static_cast<int32_t>(kernels::SeededBits(4, t)));
     if (kernels::SeededBits(2, t) % 3 == 0) continue;
     pack.target_rows.push_back(t);
     pack.target_ids.push_back(t % 5 == 0 ? vocab - 1 : kernels::SeededBits(3, t) % vocab);
@@ -153,7 +154,8 @@ Pack MakePack(const std::vector<int>& lengths, int64_t vocab) {
 Twins::Twins(OpsShape shape, const std::vector<int>& lengths, CudaKernels choice,
              bool deterministic)
     : shape_(std::move(shape)) {
-  shape_.max_tokens = std::accumulate(lengths.begin(), lengths.end(), 0);
+  shape_.max_tokens =
+      std::max<int64_t>(shape_.max_tokens, std::accumulate(lengths.begin(), lengths.end(), 0));
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   stream_.reset(stream);
@@ -171,7 +173,7 @@ void Twins::SetPack(const Pack& pack) {
 }
 
 Twin Twins::Input(int64_t cols, float deviation, int64_t rows) {
-  return Make(DType::kBF16, rows > 0 ? rows : shape_.max_tokens, cols, RoundUp(cols + 1, 64),
+  return Make(DType::kBF16, rows > 0 ? rows : std::ssize(pack_.ids), cols, RoundUp(cols + 1, 64),
               deviation, 0);
 }
 

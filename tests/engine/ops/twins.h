@@ -59,6 +59,7 @@ using Side = Tensor Twin::*;
 // activation's row, and a row after each operand.
 class Twins {
  public:
+  // The shape's max_tokens is raised to the lengths' sum.
   Twins(OpsShape shape, const std::vector<int>& lengths, CudaKernels choice = BestCudaKernels(),
         bool deterministic = false);
   ~Twins();
