@@ -20,5 +20,6 @@ file(CONFIGURE OUTPUT cli11.cc CONTENT [[
 #include "CLI/impl/TypeTools_inl.hpp"
 #include "CLI/impl/Validators_inl.hpp"
 ]])
-temper_library(temper_flags SOURCES "${CMAKE_CURRENT_BINARY_DIR}/cli11.cc" DEPS CLI11::CLI11)
+add_library(temper_flags STATIC "${CMAKE_CURRENT_BINARY_DIR}/cli11.cc")
+target_link_libraries(temper_flags PUBLIC CLI11::CLI11)
 target_compile_definitions(temper_flags PUBLIC CLI11_COMPILE TEMPER_VERSION="${PROJECT_VERSION}")

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,11 +34,20 @@ def is_shell_script(name: str) -> bool:
 
 def tidy(files: list[str]) -> bool:
     build = Path(os.environ["TEMPER_BUILD_DIR"])
-    compiled = {
-        entry["file"] for entry in json.loads((build / "compile_commands.json").read_text())
-    }
+    entries = json.loads((build / "compile_commands.json").read_text())
+    compiled = {entry["file"] for entry in entries}
+    # clang cannot read gcc's precompiled header, and without it a missing include is found.
+    for entry in entries:
+        entry["command"] = re.sub(r" -include \S+/cmake_pch\.hxx", "", entry["command"])
+    (build / "tidy").mkdir(exist_ok=True)
+    (build / "tidy/compile_commands.json").write_text(json.dumps(entries))
     units = [name for name in files if name.endswith(".cc") and str(ROOT / name) in compiled]
-    options = ["--quiet", f"-p={build}", "--extra-arg=-Wno-error"]
+    options = [
+        "--quiet",
+        f"-p={build}/tidy",
+        "--extra-arg=-Wno-error",
+        "--extra-arg=-Wthread-safety",
+    ]
     with ThreadPoolExecutor(int(os.environ.get("TEMPER_BUILD_JOBS", os.cpu_count() or 1))) as pool:
         results = list(pool.map(lambda name: run("clang-tidy", *options, name), units))
     return all(results)
