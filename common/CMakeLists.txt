@@ -1,6 +1,6 @@
 temper_library(temper_common
-  SOURCES child.cc job.cc job_file.cc metrics.cc rpc.cc stages.cc system.cc text.cc transfer.cc
-          yaml_message.cc
+  SOURCES child.cc failure.cc host_memory.cc job.cc job_file.cc metrics.cc paths.cc rpc.cc
+          stages.cc system.cc text.cc transfer.cc yaml_message.cc
   DEPS temper_proto gRPC::grpc++ prometheus-cpp::pull yaml-cpp::yaml-cpp utf8_range::utf8_validity
        absl::status_macros absl::statusor absl::absl_log absl::absl_check absl::log_initialize
        absl::log_globals absl::strings absl::synchronization Threads::Threads)

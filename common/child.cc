@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "absl/strings/str_split.h"
+#include "common/failure.h"
 
 namespace temper {
 namespace {
@@ -19,6 +20,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr size_t kMaxLogLine = 4096;
+constexpr size_t kMaxMessageMebibytes = 64;
 
 std::vector<std::string> EnvironmentWith(const Environment& changes) {
   std::vector<std::string> entries;
@@ -55,12 +57,6 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   _exit(127);
 }
 
-std::string Take(std::string& buffer, size_t skip, size_t size, size_t skip_after) {
-  std::string piece = buffer.substr(skip, size);
-  buffer.erase(0, skip + size + skip_after);
-  return piece;
-}
-
 }  // namespace
 
 std::optional<fs::path> FindProgram(const std::string& program) {
@@ -68,7 +64,8 @@ std::optional<fs::path> FindProgram(const std::string& program) {
   if (program.find('/') == std::string::npos) folders = absl::StrSplit(GetEnv("PATH"), ':');
   for (const std::string& folder : folders) {
     fs::path path = fs::path(folder) / program;
-    if (access(path.c_str(), X_OK) == 0 && !fs::is_directory(path)) return path;
+    std::error_code ignored;
+    if (access(path.c_str(), X_OK) == 0 && !fs::is_directory(path, ignored)) return path;
   }
   return std::nullopt;
 }
@@ -76,7 +73,10 @@ std::optional<fs::path> FindProgram(const std::string& program) {
 absl::StatusOr<std::unique_ptr<Child>> Child::Start(const Command& command) {
   std::vector<std::string> arguments = command.argv;
   const std::optional<fs::path> program = FindProgram(arguments[0]);
-  if (!program) return absl::NotFoundError(absl::StrCat("cannot find the program ", arguments[0]));
+  if (!program) {
+    return Blame(absl::NotFoundError("cannot find the program " + arguments[0]),
+                 v1::FAILURE_KIND_HOST);
+  }
   arguments[0] = *program;
   std::vector<std::string> variables = EnvironmentWith(command.environment);
   std::vector<char*> argv = Pointers(arguments);
@@ -118,7 +118,14 @@ Child::~Child() {
   waitpid(pid_, nullptr, 0);
 }
 
+std::string Child::Stream::Take(size_t skip, size_t size, size_t skip_after) {
+  std::string piece(rest().substr(skip, size));
+  taken += skip + size + skip_after;
+  return piece;
+}
+
 void Child::Stream::Read() {
+  buffer.erase(0, std::exchange(taken, 0));
   std::array<char, 65536> bytes;
   // Bounded, so that a child that never stops writing cannot hold up its owner.
   for (int round = 0; round < 16 && !at_end; ++round) {
@@ -155,6 +162,10 @@ void Child::Poll(const std::vector<Child*>& children) {
     child->Reap();
     child->channel_.Read();
     child->log_.Read();
+    if (child->channel_.rest().size() <= kMaxMessageMebibytes << 20) continue;
+    child->overflowed_ = true;
+    child->channel_ = {.fd = std::move(child->channel_.fd), .at_end = true};
+    child->Signal(SIGKILL);
   }
 }
 
@@ -182,33 +193,40 @@ void Child::Signal(int number) {
 }
 
 std::optional<std::string> Child::NextFrame() {
+  const std::string_view rest = channel_.rest();
   uint32_t length = 0;
-  if (channel_.buffer.size() < sizeof length) return std::nullopt;
-  std::memcpy(&length, channel_.buffer.data(), sizeof length);
-  if (channel_.buffer.size() - sizeof length < length) return std::nullopt;
-  return Take(channel_.buffer, sizeof length, length, 0);
+  if (rest.size() < sizeof length) return std::nullopt;
+  std::memcpy(&length, rest.data(), sizeof length);
+  if (rest.size() - sizeof length < length) return std::nullopt;
+  return channel_.Take(sizeof length, length, 0);
 }
 
 std::optional<std::string> Child::NextLine() {
-  const size_t end = channel_.buffer.find('\n');
+  const size_t end = channel_.rest().find('\n');
   if (end == std::string::npos) return std::nullopt;
-  return Take(channel_.buffer, 0, end, 1);
+  return channel_.Take(0, end, 1);
 }
 
 std::optional<std::string> Child::NextLogLine() {
-  std::string& buffer = log_.buffer;
-  const size_t end = buffer.find('\n');
-  if (end <= kMaxLogLine) return Take(buffer, 0, end, 1);
-  if (buffer.size() > kMaxLogLine) {
+  const std::string_view rest = log_.rest().substr(0, kMaxLogLine + 1);
+  if (const size_t end = rest.find('\n'); end != std::string::npos) return log_.Take(0, end, 1);
+  if (rest.size() > kMaxLogLine) {
     // Cut between words, so that a secret is never split before it is hidden.
-    const size_t space = buffer.rfind(' ', kMaxLogLine);
-    return space == std::string::npos ? Take(buffer, 0, kMaxLogLine, 0) : Take(buffer, 0, space, 1);
+    const size_t space = rest.rfind(' ');
+    return space == std::string::npos ? log_.Take(0, kMaxLogLine, 0) : log_.Take(0, space, 1);
   }
-  if (ended() && !buffer.empty()) return std::exchange(buffer, "");
+  if (ended() && !rest.empty()) return log_.Take(0, rest.size(), 0);
   return std::nullopt;
 }
 
+std::optional<int> Child::exit_status() const {
+  if (!wait_status_ || !WIFEXITED(*wait_status_)) return std::nullopt;
+  return WEXITSTATUS(*wait_status_);
+}
+
 std::string Child::DescribeEnd() const {
+  if (overflowed_)
+    return absl::StrCat("sent a message of more than ", kMaxMessageMebibytes, " MiB");
   const int status = wait_status_.value_or(0);
   if (!WIFSIGNALED(status)) return absl::StrCat("exited with status ", WEXITSTATUS(status));
   const int number = WTERMSIG(status);

@@ -37,6 +37,7 @@ class Child {
   ~Child();
 
   // Waits up to a tenth of a second for any of them to write or end, and takes what they wrote.
+  // Kills one that sends a message of more than 64 MiB.
   static void Poll(const std::vector<Child*>& children);
 
   // A child that has gone receives nothing, and Poll finds that out.
@@ -54,6 +55,8 @@ class Child {
 
   // Once true, everything it wrote has been taken.
   bool ended() const { return wait_status_.has_value(); }
+  // nullopt while it runs, or if a signal ended it.
+  std::optional<int> exit_status() const;
   // Such as "was killed by signal 9 (Killed)".
   std::string DescribeEnd() const;
 
@@ -61,8 +64,13 @@ class Child {
   struct Stream {
     Fd fd;
     std::string buffer;
+    // How much of `buffer` has been handed out.
+    size_t taken = 0;
     bool at_end = false;
+
     void Read();
+    std::string_view rest() const { return std::string_view(buffer).substr(taken); }
+    std::string Take(size_t skip, size_t size, size_t skip_after);
   };
 
   Child() = default;
@@ -71,6 +79,7 @@ class Child {
   pid_t pid_ = -1;
   Stream channel_;
   Stream log_;
+  bool overflowed_ = false;
   std::optional<int> wait_status_;
 };
 

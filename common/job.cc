@@ -4,11 +4,9 @@
 
 #include "absl/log/absl_check.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
-#include "common/system.h"
 #include "common/text.h"
 #include "google/protobuf/json/json.h"
+#include "google/protobuf/reflection.h"
 
 namespace temper {
 namespace {
@@ -28,6 +26,8 @@ void FillDefaults(v1::JobSpec& spec) {
   if (!training.has_tokens_per_micro_batch()) training.set_tokens_per_micro_batch(8192);
   if (!training.precision()) training.set_precision(v1::PRECISION_AUTO);
   if (!training.recompute()) training.set_recompute(v1::RECOMPUTE_AUTO);
+  if (!training.offload()) training.set_offload(v1::OFFLOAD_AUTO);
+  if (!training.reduce_in()) training.set_reduce_in(v1::FLOAT_TYPE_FP32);
 
   v1::DataSpec& data = *spec.mutable_data();
   if (!data.loss_on()) data.set_loss_on(v1::LOSS_ON_ASSISTANT);
@@ -40,6 +40,7 @@ void FillDefaults(v1::JobSpec& spec) {
   const bool lora = spec.has_lora() || !spec.model().adapter().empty();
   if (!optimizer.has_learning_rate()) optimizer.set_learning_rate(lora ? 1e-4 : 1e-5);
   if (!optimizer.schedule()) optimizer.set_schedule(v1::SCHEDULE_COSINE);
+  if (!optimizer.moments()) optimizer.set_moments(v1::FLOAT_TYPE_FP32);
   if (!optimizer.has_beta1()) optimizer.set_beta1(0.9);
   if (!optimizer.has_beta2()) optimizer.set_beta2(0.95);
   if (!optimizer.has_epsilon()) optimizer.set_epsilon(1e-8);
@@ -61,9 +62,13 @@ absl::Status CheckKnown(const Message& message, const std::string& path) {
   std::vector<const FieldDescriptor*> fields;
   reflection.ListFields(message, &fields);
   for (const FieldDescriptor* field : fields) {
-    if (field->is_repeated()) continue;
     const std::string name = absl::StrCat(path, path.empty() ? "" : ".", field->name());
-    if (field->message_type() != nullptr) {
+    if (field->is_repeated()) {
+      if (field->message_type() == nullptr || field->is_map()) continue;
+      for (const Message& item : reflection.GetRepeatedFieldRef<Message>(message, field)) {
+        ABSL_RETURN_IF_ERROR(CheckKnown(item, name));
+      }
+    } else if (field->message_type() != nullptr) {
       ABSL_RETURN_IF_ERROR(CheckKnown(reflection.GetMessage(message, field), name));
     } else if (field->enum_type() != nullptr) {
       const int number = reflection.GetEnumValue(message, field);
@@ -132,6 +137,8 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   between("resources.ranks", resources.ranks(), 1, kMaxRanks);
   require(resources.memory_gib() >= 0 && resources.memory_gib() <= 1e6, "resources.memory_gib",
           resources.memory_gib(), "from 0 to 1000000");
+  require(resources.host_memory_gib() >= 0 && resources.host_memory_gib() <= 1e6,
+          "resources.host_memory_gib", resources.host_memory_gib(), "from 0 to 1000000");
   const int group = resources.shard_group();
   require(group == 0 || (group > 0 && resources.ranks() % group == 0), "resources.shard_group",
           group, absl::StrCat("0 or a divisor of resources.ranks (", resources.ranks(), ")"));
@@ -139,33 +146,6 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   at_least("output.checkpoint_every_steps", spec.output().checkpoint_every_steps(), 0);
   at_least("output.keep_checkpoints", spec.output().keep_checkpoints(), 1);
   return status;
-}
-
-bool IsHubId(std::string_view source) {
-  const std::vector<std::string_view> parts = absl::StrSplit(source, '/');
-  return parts.size() <= 2 && std::ranges::all_of(parts, [](std::string_view part) {
-           return !part.empty() && part[0] != '.' && std::ranges::all_of(part, [](char c) {
-             return absl::ascii_isalnum(c) || absl::StrContains("._-", c);
-           });
-         });
-}
-
-// Each path that should be on the file system, after the name of its field.
-std::vector<std::pair<std::string, std::string>> LocalPaths(const v1::JobSpec& spec) {
-  std::vector<std::pair<std::string, std::string>> paths;
-  if (!IsHubId(spec.model().source())) paths.emplace_back("model.source", spec.model().source());
-  if (!spec.model().adapter().empty()) paths.emplace_back("model.adapter", spec.model().adapter());
-  for (const std::string& path : spec.data().train()) {
-    if (!IsHubPath(path)) paths.emplace_back("data.train", path);
-  }
-  for (const std::string& path : spec.data().eval()) {
-    if (!IsHubPath(path)) paths.emplace_back("data.eval", path);
-  }
-  if (!spec.data().template_().empty()) {
-    paths.emplace_back("data.template", spec.data().template_());
-  }
-  paths.emplace_back("output.dir", spec.output().dir());
-  return paths;
 }
 
 }  // namespace
@@ -184,11 +164,7 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   if (spec.name().size() > 200 || std::ranges::any_of(spec.name(), absl::ascii_iscntrl)) {
     return BadField("name", "must be one line of at most 200 bytes");
   }
-  for (const auto& [field, path] : LocalPaths(spec)) {
-    if (path.starts_with('/') && !absl::StrContains(path, '\0')) continue;
-    return BadField(field, absl::StrCat("has \"", path, "\", which is not an absolute path",
-                                        field == "model.source" ? " or a hub id" : ""));
-  }
+  ABSL_RETURN_IF_ERROR(CheckPathForms(spec));
   std::string& dir = *spec.mutable_output()->mutable_dir();
   while (dir.size() > 1 && dir.ends_with('/')) dir.pop_back();
   for (const auto& [name, value] : spec.data().template_args().fields()) {
@@ -205,16 +181,6 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
     }
   }
   return CheckNumbers(spec);
-}
-
-absl::Status CheckPaths(const v1::JobSpec& spec, const std::vector<std::string>& folders) {
-  for (const auto& [field, path] : LocalPaths(spec)) {
-    if (IsUnder(path, folders)) continue;
-    return WithField(absl::PermissionDeniedError(absl::StrCat(
-                         field, " has \"", path, "\", which leads outside the team's folders")),
-                     field);
-  }
-  return absl::OkStatus();
 }
 
 std::string ShortName(const google::protobuf::EnumValueDescriptor& value) {
@@ -261,6 +227,8 @@ v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
   plan.set_parameters(training.parameters());
   plan.set_trainable_parameters(training.trainable_parameters());
   *plan.mutable_memory() = training.memory();
+  plan.set_min_host_memory_bytes(training.min_host_memory_bytes());
+  plan.set_fast_memory_bytes(training.fast_memory_bytes());
   plan.set_min_memory_bytes(training.min_memory_bytes());
   *plan.mutable_disk() = training.disk();
   plan.set_bytes_sent_per_step(training.bytes_sent_per_step());
@@ -268,22 +236,6 @@ v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
   plan.mutable_warnings()->MergeFrom(training.warnings());
   *plan.mutable_spec() = prepared.spec();
   return plan;
-}
-
-v1::Failure ToFailure(const absl::Status& status) {
-  v1::Failure failure;
-  failure.set_message(ToValidUtf8(status.message()));
-  failure.set_field(FieldOf(status));
-  const bool job = absl::IsInvalidArgument(status) || absl::IsPermissionDenied(status);
-  failure.set_kind(job ? v1::FAILURE_KIND_JOB : v1::FAILURE_KIND_SYSTEM);
-  return failure;
-}
-
-absl::Status FromFailure(const v1::Failure& failure) {
-  return WithField(failure.kind() == v1::FAILURE_KIND_JOB
-                       ? absl::InvalidArgumentError(failure.message())
-                       : absl::InternalError(failure.message()),
-                   failure.field());
 }
 
 std::string ToJson(const Message& message, bool indent) {

@@ -4,8 +4,9 @@
 
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "common/failure.h"  // IWYU pragma: export
+#include "common/paths.h"    // IWYU pragma: export
 #include "common/status.h"
 #include "temper/v1/job.pb.h"
 #include "temper/v1/task.pb.h"
@@ -15,13 +16,8 @@ namespace temper {
 // Fills in the defaults of docs/job-file.md and checks every field. Touches no file.
 absl::Status CompleteSpec(v1::JobSpec& spec);
 
-// PermissionDenied unless each local path that the spec names lies under one of `folders`.
-absl::Status CheckPaths(const v1::JobSpec& spec, const std::vector<std::string>& folders);
-
 // The one WorkerDevice.problem that is no fault.
 inline constexpr std::string_view kHeldByAnother = "another process holds it";
-
-inline bool IsHubPath(std::string_view path) { return path.starts_with("hf://"); }
 
 // Whether the job will move on by itself.
 inline bool IsActive(v1::JobState state) {
@@ -46,10 +42,6 @@ std::string Describe(const v1::PrepareProgress& progress);
 std::string DescribeResults(std::string_view model_dir, std::string_view adapter_dir);
 
 v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared);
-
-// FAILURE_KIND_JOB corresponds to InvalidArgument and PermissionDenied.
-v1::Failure ToFailure(const absl::Status& status);
-absl::Status FromFailure(const v1::Failure& failure);
 
 // With snake_case names, and zeros included.
 std::string ToJson(const google::protobuf::Message& message, bool indent = false);

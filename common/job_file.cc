@@ -27,6 +27,13 @@ Refusals KnownMistakes() {
   return refusals;
 }
 
+// A folder wins over a hub id of the same name.
+bool MeansAFolder(const fs::path& base, const std::string& model) {
+  std::error_code ignored;
+  return model.starts_with('.') || model.starts_with('~') || std::ranges::count(model, '/') > 1 ||
+         fs::is_directory(base / model, ignored);
+}
+
 // Leaves alone what is not a path, for CompleteSpec to judge.
 void Resolve(const fs::path& base, std::string& path) {
   if (path.empty() || absl::StrContains(path, "://")) return;
@@ -57,19 +64,16 @@ absl::StatusOr<JobFile> ReadJobFile(const fs::path& path,
   // A job that comes through a pipe has no folder of its own.
   const fs::path base = fs::is_regular_file(path) ? fs::canonical(fs::absolute(path).parent_path())
                                                   : fs::current_path();
-  std::string& source = *spec.mutable_model()->mutable_source();
-  std::error_code ignored;
-  if (source.starts_with('.') || source.starts_with('~') || std::ranges::count(source, '/') > 1 ||
-      fs::is_directory(base / source, ignored)) {
-    Resolve(base, source);
-  }
-  Resolve(base, *spec.mutable_model()->mutable_adapter());
-  for (std::string& data : *spec.mutable_data()->mutable_train()) Resolve(base, data);
-  for (std::string& data : *spec.mutable_data()->mutable_eval()) Resolve(base, data);
-  Resolve(base, *spec.mutable_data()->mutable_template_());
-  std::string& output = *spec.mutable_output()->mutable_dir();
-  if (!output.starts_with('/') && !output.starts_with("~/")) file.relative_output = output;
-  Resolve(base, output);
+  ABSL_RETURN_IF_ERROR(VisitPaths(spec, [&](JobPath& named) {
+    std::string& value = named.value;
+    if (named.kind == v1::PATH_KIND_OUTPUT && !value.starts_with('/') && !value.starts_with("~/")) {
+      file.relative_output = value;
+    }
+    if (named.kind == v1::PATH_KIND_MODEL ? MeansAFolder(base, value) : named.IsLocal()) {
+      Resolve(base, value);
+    }
+    return absl::OkStatus();
+  }));
   ABSL_RETURN_IF_ERROR(At(path.string(), CompleteSpec(spec)));
   return file;
 }

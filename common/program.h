@@ -10,13 +10,14 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/status/status.h"
+#include "common/text.h"
 
 namespace temper {
 
 // Prints the cause of a failure, and returns the exit status.
 inline int Exit(std::string_view program, const absl::Status& status) {
   if (status.ok()) return 0;
-  std::cerr << program << ": " << status.message() << "\n";
+  std::cerr << program << ": " << Printable(status.message()) << "\n";
   return absl::IsCancelled(status) ? 128 + SIGINT : 1;
 }
 

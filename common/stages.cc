@@ -1,13 +1,78 @@
 #include "common/stages.h"
 
-#include "absl/strings/match.h"
 #include "common/job.h"
+#include "common/text.h"
 #include "google/protobuf/json/json.h"
 
 namespace temper {
 namespace {
 
-// Passes the child's log on and calls `read` after each poll, until that returns true.
+constexpr int kMostWarnings = 40;
+
+void KeepFirstWarnings(google::protobuf::RepeatedPtrField<std::string>& warnings) {
+  const int more = warnings.size() - kMostWarnings;
+  if (more <= 1) return;
+  warnings.DeleteSubrange(kMostWarnings, more);
+  *warnings.Add() = absl::StrCat("and ", FormatCount(more), " more warnings");
+}
+
+absl::StatusOr<v1::PreparedJob> RunPrepare(const v1::JobSpec& spec, v1::PrepareRequest request,
+                                           const StageOptions& options,
+                                           const StageListener& listener) {
+  *request.mutable_spec() = spec;
+  request.set_cache_dir(fs::absolute(options.cache_dir).string());
+  for (const std::string& root : options.allowed_roots) request.add_allowed_roots(root);
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Child> child,
+                        StartPython("prepare", request, options));
+
+  v1::PreparedJob job;
+  bool spoke = false;
+  auto read = [&]() -> absl::StatusOr<bool> {
+    while (const std::optional<std::string> line = child->NextLine()) {
+      spoke = true;
+      v1::PrepareEvent event;
+      if (!google::protobuf::json::JsonStringToMessage(*line, &event,
+                                                       {.ignore_unknown_fields = true})
+               .ok()) {
+        listener.log(*line);
+      }
+      if (event.has_progress()) listener.progress(event.progress());
+      if (event.has_example()) listener.example(event.example());
+      if (event.has_failure()) return FromFailure(event.failure());
+      if (event.has_inputs()) *job.mutable_inputs() = event.inputs();
+    }
+    return job.has_inputs();
+  };
+  const absl::Status status = Follow("the prepare stage", *child, listener, read);
+  if (absl::IsInternal(status) && !spoke && child->exit_status()) {
+    return absl::InternalError(
+        absl::StrCat(status.message(), "; check PYTHONPATH, or name another Python with --python"));
+  }
+  ABSL_RETURN_IF_ERROR(status);
+  KeepFirstWarnings(*job.mutable_inputs()->mutable_warnings());
+  *job.mutable_spec() = spec;
+  if (!job.inputs().model_revision().empty()) {
+    job.mutable_spec()->mutable_model()->set_revision(job.inputs().model_revision());
+  }
+  v1::DataSpec& data = *job.mutable_spec()->mutable_data();
+  if (const auto& pinned = job.inputs().train().sources(); data.mix().empty()) {
+    if (!pinned.empty()) *data.mutable_train() = pinned;
+  } else {
+    auto next = pinned.begin();
+    for (v1::MixedDataset& dataset : *data.mutable_mix()) {
+      for (std::string& file : *dataset.mutable_files()) {
+        if (next != pinned.end()) file = *next++;
+      }
+    }
+  }
+  if (const auto& pinned = job.inputs().eval().sources(); !pinned.empty()) {
+    *data.mutable_eval() = pinned;
+  }
+  return job;
+}
+
+}  // namespace
+
 absl::Status Follow(std::string_view who, Child& child, const StageListener& listener,
                     const std::function<absl::StatusOr<bool>()>& read) {
   std::string last_line;
@@ -24,15 +89,16 @@ absl::Status Follow(std::string_view who, Child& child, const StageListener& lis
   return absl::CancelledError("stopped");
 }
 
-absl::StatusOr<std::unique_ptr<Child>> StartPrepare(const v1::PrepareRequest& request,
-                                                    const StageOptions& options) {
+absl::StatusOr<std::unique_ptr<Child>> StartPython(const std::string& module,
+                                                   const google::protobuf::Message& request,
+                                                   const StageOptions& options) {
   std::string python = options.python;
   // An installed tree brings its own.
   if (const fs::path own = SiblingProgram("temper-python"); python.empty() && fs::exists(own)) {
     python = own;
   }
   if (python.empty()) python = FindProgram("python3") ? "python3" : "python";
-  Child::Command command{.argv = {python, "-m", "prepare"},
+  Child::Command command{.argv = {python, "-m", module},
                          .environment = options.prepare_environment,
                          .channel_on_stdio = true};
   // Otherwise a prepare.py in the current folder would be run in the stage's place.
@@ -44,14 +110,9 @@ absl::StatusOr<std::unique_ptr<Child>> StartPrepare(const v1::PrepareRequest& re
   return child;
 }
 
-}  // namespace
-
 absl::Status UnexplainedEnd(std::string_view who, const Child& child, std::string_view last_line) {
   std::string message = absl::StrCat(who, " ", child.DescribeEnd());
   if (!last_line.empty()) absl::StrAppend(&message, "; its last words: ", last_line);
-  if (absl::StrContains(last_line, "No module named")) {
-    absl::StrAppend(&message, "; check PYTHONPATH, or name another Python with --python");
-  }
   return absl::InternalError(message);
 }
 
@@ -60,41 +121,15 @@ absl::StatusOr<v1::PreparedJob> Prepare(const v1::JobSpec& spec,
                                         const StageOptions& options,
                                         const StageListener& listener) {
   v1::PrepareRequest request;
-  *request.mutable_spec() = spec;
-  request.set_cache_dir(fs::absolute(options.cache_dir).string());
   if (preview != nullptr) *request.mutable_preview() = *preview;
-  for (const std::string& root : options.allowed_roots) request.add_allowed_roots(root);
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Child> child, StartPrepare(request, options));
+  return RunPrepare(spec, request, options, listener);
+}
 
-  v1::PreparedJob job;
-  auto read = [&]() -> absl::StatusOr<bool> {
-    while (const std::optional<std::string> line = child->NextLine()) {
-      v1::PrepareEvent event;
-      if (!google::protobuf::json::JsonStringToMessage(*line, &event,
-                                                       {.ignore_unknown_fields = true})
-               .ok()) {
-        listener.log(*line);
-      }
-      if (event.has_progress()) listener.progress(event.progress());
-      if (event.has_example()) listener.example(event.example());
-      if (event.has_failure()) return FromFailure(event.failure());
-      if (event.has_inputs()) *job.mutable_inputs() = event.inputs();
-    }
-    return job.has_inputs();
-  };
-  ABSL_RETURN_IF_ERROR(Follow("the prepare stage", *child, listener, read));
-  *job.mutable_spec() = spec;
-  if (!job.inputs().model_revision().empty()) {
-    job.mutable_spec()->mutable_model()->set_revision(job.inputs().model_revision());
-  }
-  v1::DataSpec& data = *job.mutable_spec()->mutable_data();
-  if (const auto& pinned = job.inputs().train().sources(); !pinned.empty()) {
-    *data.mutable_train() = pinned;
-  }
-  if (const auto& pinned = job.inputs().eval().sources(); !pinned.empty()) {
-    *data.mutable_eval() = pinned;
-  }
-  return job;
+absl::StatusOr<v1::PreparedJob> PrepareModel(const v1::JobSpec& spec, const StageOptions& options,
+                                             const StageListener& listener) {
+  v1::PrepareRequest request;
+  request.set_model_only(true);
+  return RunPrepare(spec, request, options, listener);
 }
 
 absl::StatusOr<v1::PreparedJob> PrepareAndPlan(const v1::JobSpec& spec,
@@ -112,6 +147,7 @@ absl::StatusOr<v1::PreparedJob> PrepareAndPlan(const v1::JobSpec& spec,
   ABSL_ASSIGN_OR_RETURN(const v1::RankEvent answer, RunRank(task, options, listener));
   *job.mutable_spec() = answer.planned().spec();
   *job.mutable_plan() = answer.planned().plan();
+  KeepFirstWarnings(*job.mutable_plan()->mutable_warnings());
   return job;
 }
 
@@ -128,6 +164,7 @@ absl::StatusOr<std::unique_ptr<Child>> StartRank(const v1::RankTask& task,
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Start(command));
   v1::RankCommand start;
   *start.mutable_start() = task;
+  start.mutable_start()->set_cache_dir(fs::absolute(options.cache_dir).string());
   child->SendFrame(start.SerializeAsString());
   return child;
 }

@@ -39,6 +39,10 @@ absl::StatusOr<v1::PreparedJob> Prepare(const v1::JobSpec& spec,
                                         const v1::PrepareRequest::Preview* preview,
                                         const StageOptions& options, const StageListener& listener);
 
+// Finds or downloads the model, and reads no data.
+absl::StatusOr<v1::PreparedJob> PrepareModel(const v1::JobSpec& spec, const StageOptions& options,
+                                             const StageListener& listener);
+
 // `spec.resources.device` must be resolved.
 absl::StatusOr<v1::PreparedJob> PrepareAndPlan(const v1::JobSpec& spec,
                                                const v1::RankTask::Planning& planning,
@@ -52,6 +56,15 @@ absl::StatusOr<v1::RankEvent> RunRank(const v1::RankTask& task, const StageOptio
 // Starts a rank and sends it its task.
 absl::StatusOr<std::unique_ptr<Child>> StartRank(const v1::RankTask& task,
                                                  const StageOptions& options);
+
+// Starts `python -m MODULE` with the request as JSON on its stdin.
+absl::StatusOr<std::unique_ptr<Child>> StartPython(const std::string& module,
+                                                   const google::protobuf::Message& request,
+                                                   const StageOptions& options);
+
+// Passes the child's log on and calls `read` after each poll, until that returns true.
+absl::Status Follow(std::string_view who, Child& child, const StageListener& listener,
+                    const std::function<absl::StatusOr<bool>()>& read);
 
 // Why a process that reported nothing has gone, with the last line of its log.
 absl::Status UnexplainedEnd(std::string_view who, const Child& child, std::string_view last_line);

@@ -33,8 +33,10 @@ inline absl::Status BadField(std::string_view field, std::string_view problem) {
 // The same error, with a place in front of its message.
 inline absl::Status At(std::string_view place, const absl::Status& status) {
   if (status.ok()) return status;
-  return WithField(absl::Status(status.code(), absl::StrCat(place, ": ", status.message())),
-                   FieldOf(status));
+  absl::Status placed(status.code(), absl::StrCat(place, ": ", status.message()));
+  status.ForEachPayload(
+      [&](std::string_view type, const absl::Cord& payload) { placed.SetPayload(type, payload); });
+  return placed;
 }
 
 }  // namespace temper

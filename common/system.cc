@@ -24,6 +24,30 @@ absl::Status FileError(std::string_view action, const fs::path& path) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));
 }
 
+// One part at a time, since weakly_canonical passes over a dangling link, and over any link that
+// follows "missing/..". nullopt for a link that leads nowhere.
+std::optional<fs::path> FollowLinks(const fs::path& path) {
+  std::error_code error;
+  fs::path real;
+  for (const fs::path& part : fs::absolute(path, error)) {
+    if (part.empty() || part == ".") continue;
+    if (part == "..") {
+      real = real.parent_path();
+    } else if (fs::is_symlink(real /= part, error)) {
+      real = fs::canonical(real, error);
+      if (error) return std::nullopt;
+    }
+  }
+  return real;
+}
+
+void RaiseLimit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(resource, &limit);
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ReadFile(const fs::path& path) {
@@ -53,11 +77,12 @@ absl::Status WriteFile(const fs::path& path, std::string_view content) {
   const fs::path draft = path.string() + ".new";
   const Fd fd(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
   if (!fd.valid()) return FileError("write", path);
-  ABSL_RETURN_IF_ERROR(At(path.string(), WriteAll(fd, content)));
-  if (fsync(fd.get()) != 0 || rename(draft.c_str(), path.c_str()) != 0) {
-    return FileError("write", path);
+  absl::Status status = At(path.string(), WriteAll(fd, content));
+  if (status.ok() && (fsync(fd.get()) != 0 || rename(draft.c_str(), path.c_str()) != 0)) {
+    status = FileError("write", path);
   }
-  return absl::OkStatus();
+  if (!status.ok()) unlink(draft.c_str());
+  return status;
 }
 
 absl::Status MakeFolders(const fs::path& path) {
@@ -69,6 +94,12 @@ absl::Status MakeFolders(const fs::path& path) {
 absl::StatusOr<Fd> LockFile(const fs::path& path) {
   Fd fd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (fd.valid() && flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
+  // Lustre without its flock option, and NFS without its lock manager. Nothing but a lock keeps two
+  // daemons out of one folder, and SQLite needs locks too.
+  if (fd.valid() && (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the file system of ", path.string(), " has no locks; put --state-dir on a local disk"));
+  }
   if (errno != EWOULDBLOCK) return FileError("lock", path);
   return absl::AlreadyExistsError(absl::StrCat("another process holds ", path.string()));
 }
@@ -86,21 +117,23 @@ absl::StatusOr<Fd> LockStateDir(const fs::path& dir) {
 }
 
 bool IsUnder(const fs::path& path, const std::vector<std::string>& roots) {
-  // One part at a time, since weakly_canonical passes over a dangling link, and over any link
-  // that follows "missing/..".
-  std::error_code error;
-  fs::path real;
-  for (const fs::path& part : path) {
-    real = (real / part).lexically_normal();
-    if (fs::is_symlink(real, error)) {
-      real = fs::canonical(real, error);
-      if (error) return false;
-    }
+  return InnermostRoot(path, roots).has_value();
+}
+
+std::optional<std::string> InnermostRoot(const fs::path& path,
+                                         const std::vector<std::string>& roots) {
+  const std::optional<fs::path> real = FollowLinks(path);
+  std::optional<std::string> innermost;
+  size_t longest = 0;
+  for (const std::string& root : roots) {
+    const std::optional<fs::path> real_root = FollowLinks(root);
+    if (!real || !real_root || real_root->native().size() <= longest) continue;
+    const fs::path relative = real->lexically_relative(*real_root);
+    if (relative.empty() || *relative.begin() == "..") continue;
+    innermost = root;
+    longest = real_root->native().size();
   }
-  return std::ranges::any_of(roots, [&](const std::string& root) {
-    const fs::path relative = real.lexically_relative(fs::canonical(root, error));
-    return !error && !relative.empty() && *relative.begin() != "..";
-  });
+  return innermost;
 }
 
 std::string GetEnv(const char* name) {
@@ -130,12 +163,9 @@ bool IsLocalAddress(std::string_view address) {
   return inet_pton(AF_INET, host.c_str(), &ip) == 1 && ntohl(ip.s_addr) >> 24 == 127;
 }
 
-void RaiseOpenFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
+void RaiseOpenFileLimit() { RaiseLimit(RLIMIT_NOFILE); }
+
+void RaiseLockedMemoryLimit() { RaiseLimit(RLIMIT_MEMLOCK); }
 
 void CountStopSignals() {
   for (const int number : {SIGINT, SIGTERM}) {

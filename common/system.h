@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -49,6 +50,10 @@ absl::StatusOr<Fd> LockStateDir(const fs::path& dir);
 // Whether `path`, which need not exist, lies in one of `roots` once symbolic links are followed.
 bool IsUnder(const fs::path& path, const std::vector<std::string>& roots);
 
+// The innermost of `roots` that `path` lies in, once symbolic links are followed.
+std::optional<std::string> InnermostRoot(const fs::path& path,
+                                         const std::vector<std::string>& roots);
+
 // "" if the variable is not set.
 std::string GetEnv(const char* name);
 // Temper's folder in the user's cache.
@@ -61,6 +66,9 @@ bool IsLocalAddress(std::string_view address);
 
 // To the hard limit. The usual 1,024 are too few for a connection to each worker and watcher.
 void RaiseOpenFileLimit();
+// To the hard limit. RDMA locks the memory that it sends from, and Slurm lowers a job's soft limit
+// to that of the host from which it was submitted.
+void RaiseLockedMemoryLimit();
 
 // From now on SIGINT and SIGTERM are counted and end nothing.
 void CountStopSignals();

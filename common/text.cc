@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <numeric>
 
 #include "absl/log/absl_check.h"
@@ -29,6 +30,15 @@ size_t EditDistance(std::string_view a, std::string_view b) {
     }
   }
   return row.back();
+}
+
+bool IsContinuation(char byte) { return (byte & 0xc0) == 0x80; }
+
+// Of one valid UTF-8 character.
+uint32_t CodePoint(std::string_view character) {
+  uint32_t code = character[0] & (0xff >> character.size());
+  for (const char byte : character.substr(1)) code = code << 6 | (byte & 0x3f);
+  return code;
 }
 
 }  // namespace
@@ -88,6 +98,37 @@ std::string ToValidUtf8(std::string_view text) {
     valid += '?';
     text.remove_prefix(good + 1);
   }
+}
+
+std::string Abbreviate(std::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return ToValidUtf8(text);
+  constexpr std::string_view kMark = "...";
+  size_t end = bytes - kMark.size();
+  while (end > 0 && IsContinuation(text[end])) --end;
+  return absl::StrCat(ToValidUtf8(text.substr(0, end)), kMark);
+}
+
+std::string Printable(std::string_view text) {
+  std::string printable;
+  while (!text.empty()) {
+    const auto lead = static_cast<unsigned char>(text[0]);
+    const std::string_view character = text.substr(0, std::max(1, std::countl_one(lead)));
+    const bool valid = utf8_range::IsStructurallyValid(character);
+    if (!valid || (absl::ascii_iscntrl(lead) && lead != '\n' && lead != '\t')) {
+      absl::StrAppendFormat(&printable, "\\x%02x", lead);
+      text.remove_prefix(1);
+      continue;
+    }
+    const uint32_t code = CodePoint(character);
+    if ((code >= 0x80 && code <= 0x9f) || (code >= 0x202a && code <= 0x202e) ||
+        (code >= 0x2066 && code <= 0x2069)) {
+      absl::StrAppendFormat(&printable, "\\u%04x", code);
+    } else {
+      printable += character;
+    }
+    text.remove_prefix(character.size());
+  }
+  return printable;
 }
 
 bool IsPlainName(std::string_view name) {

@@ -20,6 +20,13 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 // Replaces each byte that is no part of a UTF-8 character with "?": protobuf strings hold no other.
 std::string ToValidUtf8(std::string_view text);
 
+// Valid UTF-8 of at most `bytes` bytes, which ends in "..." if it was cut.
+std::string Abbreviate(std::string_view text, size_t bytes);
+
+// Spells out what could drive a terminal or reorder a line: control characters but newline and tab,
+// bidirectional overrides, and bytes that are no UTF-8.
+std::string Printable(std::string_view text);
+
 // Whether a team, token or worker may be called this. Such names are safe in paths.
 bool IsPlainName(std::string_view name);
 inline constexpr std::string_view kPlainNameRule =

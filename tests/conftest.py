@@ -7,6 +7,8 @@ import pytest
 # Tiny models gain nothing from threads, and OpenMP's spinning starves the tests' other processes.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A worker's checks of its host take seconds, so only the tests that are about them ask for them.
+os.environ.setdefault("TEMPER_SELF_TEST", "0")
 
 
 @functools.cache

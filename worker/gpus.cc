@@ -8,6 +8,7 @@
 #include "absl/log/absl_log.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "common/system.h"
 
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include "nvml.h"
@@ -19,6 +20,9 @@ namespace temper {
 namespace {
 
 constexpr int kOldestComputeCapability = 8;
+constexpr int kOldestCuda = 13;
+// Xid errors that a program's own mistake or its end can cause, as NVIDIA's device plugin has them.
+constexpr std::array kProgramsXids = {13, 31, 43, 45, 68, 109};
 
 // Never unloaded: NVML may have started threads.
 void* Library() {
@@ -153,6 +157,15 @@ Device Identify(int index) {
       mig == NVML_DEVICE_MIG_ENABLE) {
     gpu.fault = "it is in MIG mode";
   }
+  if (NVML(nvmlSystemGetDriverVersion, text.data(), text.size()) == NVML_SUCCESS) {
+    gpu.driver = text.data();
+  }
+  // This asks libcuda, so it counts a forward-compatibility package too.
+  if (int cuda = 0;
+      NVML(nvmlSystemGetCudaDriverVersion_v2, &cuda) == NVML_SUCCESS && cuda / 1000 < kOldestCuda) {
+    gpu.fault = absl::StrCat("its driver, ", gpu.driver, ", is for CUDA ", cuda / 1000, ".",
+                             cuda % 1000 / 10, "; CUDA ", kOldestCuda, " needs 580 or later");
+  }
   return device;
 }
 
@@ -209,9 +222,23 @@ void ReadSensors(nvmlDevice_t device, Gpu& gpu) {
 
 class NvmlGpus final : public Gpus {
  public:
-  explicit NvmlGpus(std::vector<Device> devices) : devices_(std::move(devices)) {}
+  explicit NvmlGpus(std::vector<Device> devices) : devices_(std::move(devices)) {
+    if (devices_.empty() || NVML(nvmlEventSetCreate, &events_) != NVML_SUCCESS) return;
+    for (const Device& device : devices_) {
+      if (!device.counters) continue;
+      const nvmlReturn_t result =
+          NVML(nvmlDeviceRegisterEvents, device.handle, nvmlEventTypeXidCriticalError, events_);
+      ABSL_LOG_IF(WARNING, result != NVML_SUCCESS)
+          << "GPU " << device.identity.index << "'s Xid errors go unseen: " << Describe(result);
+    }
+  }
+
+  ~NvmlGpus() override {
+    if (events_ != nullptr) NVML(nvmlEventSetFree, events_);
+  }
 
   std::vector<Gpu> Sample() override {
+    ReadXids();
     std::vector<Gpu> gpus;
     for (Device& device : devices_) {
       Gpu& gpu = gpus.emplace_back(device.identity);
@@ -224,19 +251,59 @@ class NvmlGpus final : public Gpus {
   }
 
  private:
+  // The fault stays until the worker restarts, which a reset of the GPU needs anyway.
+  void ReadXids() {
+    constexpr int kMostAtOnce = 1000;
+    nvmlEventData_t event{};
+    for (int i = 0; i < kMostAtOnce && events_ != nullptr &&
+                    NVML(nvmlEventSetWait_v2, events_, &event, 0) == NVML_SUCCESS;
+         ++i) {
+      const auto device = std::ranges::find(devices_, event.device, &Device::handle);
+      if (device == devices_.end()) continue;
+      Gpu& gpu = device->identity;
+      ABSL_LOG_EVERY_N_SEC(WARNING, 1) << "GPU " << gpu.index << " reports Xid " << event.eventData;
+      if (!gpu.fault.empty() ||
+          std::ranges::count(kProgramsXids, static_cast<int>(event.eventData)) > 0)
+        continue;
+      gpu.fault = absl::StrCat("it has reported Xid ", event.eventData,
+                               "; reset it, and restart the worker");
+    }
+  }
+
   std::vector<Device> devices_;
+  nvmlEventSet_t events_ = nullptr;
 };
 
-std::vector<Device> FindDevices() {
+// By the PCI bus, which needs no driver.
+bool HostHasGpus() {
+  std::error_code ignored;
+  for (const fs::path& device : fs::directory_iterator("/sys/bus/pci/devices", ignored)) {
+    if (ReadFile(device / "vendor").value_or("").starts_with("0x10de") &&
+        ReadFile(device / "class").value_or("").starts_with("0x03")) {
+      return true;
+    }
+  }
+  return fs::exists("/dev/nvidiactl", ignored);
+}
+
+absl::Status WithoutNvml(std::string_view why) {
+  return absl::UnavailableError(absl::StrCat("this host has NVIDIA GPUs, but ", why,
+                                             "; mend the driver, or set ",
+                                             "CUDA_VISIBLE_DEVICES to nothing to do without them"));
+}
+
+absl::StatusOr<std::vector<Device>> FindDevices() {
   std::vector<Device> devices;
-  if (Library() == nullptr) return devices;
+  if (Library() == nullptr) {
+    if (HostHasGpus()) return WithoutNvml("libnvidia-ml.so.1 cannot be loaded");
+    return devices;
+  }
   unsigned count = 0;
   nvmlReturn_t result = NVML(nvmlInit_v2);
   if (result == NVML_SUCCESS) result = NVML(nvmlDeviceGetCount_v2, &count);
-  if (result != NVML_SUCCESS) {
-    ABSL_LOG(WARNING) << "no GPU is offered, since NVML does not start: " << Describe(result);
-    return devices;
-  }
+  // One image often serves hosts with and without GPUs.
+  if (result == NVML_ERROR_DRIVER_NOT_LOADED && !HostHasGpus()) return devices;
+  if (result != NVML_SUCCESS) return WithoutNvml("NVML does not start: " + Describe(result));
   devices.reserve(count);
   for (unsigned index = 0; index < count; ++index) devices.push_back(Identify(index));
   return devices;
@@ -245,7 +312,9 @@ std::vector<Device> FindDevices() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Gpus>> Gpus::Open(const std::optional<std::string>& selection) {
-  std::vector<Device> found = FindDevices();
+  if (selection == "" || selection == "-1")
+    return std::make_unique<NvmlGpus>(std::vector<Device>());
+  ABSL_ASSIGN_OR_RETURN(std::vector<Device> found, FindDevices());
   if (!selection || found.empty()) return std::make_unique<NvmlGpus>(std::move(found));
   std::vector<Device> chosen;
   for (std::string_view name : absl::StrSplit(*selection, ',', absl::SkipWhitespace())) {

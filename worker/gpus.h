@@ -21,6 +21,8 @@ struct Gpu {
   // What CUDA_VISIBLE_DEVICES calls it.
   std::string uuid;
   std::string name;
+  // Its version.
+  std::string driver;
   // Without what the driver reserves.
   int64_t memory_bytes = 0;
   // Why no job should get it. Empty if it is healthy.
@@ -46,8 +48,8 @@ struct Gpu {
 // The host's GPUs, through NVML, which is loaded at run time. Not thread-safe.
 class Gpus {
  public:
-  // Finds none on a host without NVIDIA's driver. `selection` is like CUDA_VISIBLE_DEVICES:
-  // indices and UUIDs between commas. nullopt selects all.
+  // `selection` is like CUDA_VISIBLE_DEVICES: indices and UUIDs between commas. nullopt selects
+  // all. Unavailable: the host has NVIDIA GPUs, but NVML does not work.
   static absl::StatusOr<std::unique_ptr<Gpus>> Open(const std::optional<std::string>& selection);
   virtual ~Gpus() = default;
 

@@ -17,7 +17,6 @@ namespace {
 
 constexpr std::string_view kProgram = "temper-worker";
 constexpr absl::Duration kGlance = absl::Milliseconds(50);
-constexpr absl::Duration kSampleInterval = absl::Seconds(1);
 constexpr absl::Duration kGoodbyePatience = absl::Seconds(3);
 
 struct Flags {
@@ -27,7 +26,10 @@ struct Flags {
   std::string state_dir;
   std::optional<int> cpu_ranks;
   bool public_metrics = false;
+  bool self_test = true;
   bool print_devices = false;
+  bool print_checks = false;
+  bool named_cache_dir = false;
   WorkerOptions worker;
 };
 
@@ -37,15 +39,21 @@ std::string HostName() {
   return name.data();
 }
 
-// Made once and kept, so that the controller knows a restarted worker, and two on a host differ.
-absl::StatusOr<std::string> StoredName(const fs::path& state_dir) {
-  if (const absl::StatusOr<std::string> stored = ReadFile(state_dir / "name"); stored.ok()) {
-    return std::string(absl::StripAsciiWhitespace(*stored));
+// The file's content, which is `first` if the file is new.
+absl::StatusOr<std::string> Kept(const fs::path& file, const std::string& first) {
+  if (const absl::StatusOr<std::string> stored = ReadFile(file);
+      !absl::IsNotFound(stored.status())) {
+    ABSL_RETURN_IF_ERROR(stored.status());
+    return ToValidUtf8(absl::StripAsciiWhitespace(*stored));
   }
+  ABSL_RETURN_IF_ERROR(WriteFile(file, first + "\n"));
+  return first;
+}
+
+// Two workers on one host differ.
+std::string NewName() {
   const std::string host = HostName().substr(0, std::min<size_t>(HostName().find('.'), 50));
-  std::string name = absl::StrCat(IsPlainName(host) ? host : "worker", "-", RandomHex(2));
-  ABSL_RETURN_IF_ERROR(WriteFile(state_dir / "name", name + "\n"));
-  return name;
+  return absl::StrCat(IsPlainName(host) ? host : "worker", "-", RandomHex(2));
 }
 
 // A cluster whose controller is on loopback is all on this host.
@@ -69,8 +77,9 @@ absl::StatusOr<std::string> DefaultAddress(const std::string& controller) {
 
 absl::Status Complete(Flags& flags) {
   if (flags.worker.name.empty()) {
-    ABSL_ASSIGN_OR_RETURN(flags.worker.name, StoredName(flags.state_dir));
+    ABSL_ASSIGN_OR_RETURN(flags.worker.name, Kept(flags.state_dir + "/name", NewName()));
   }
+  ABSL_ASSIGN_OR_RETURN(flags.worker.identity, Kept(flags.state_dir + "/identity", RandomHex(8)));
   if (!IsPlainName(flags.worker.name)) return BadField("--name", kPlainNameRule);
   if (flags.worker.address.empty()) {
     ABSL_ASSIGN_OR_RETURN(flags.worker.address, DefaultAddress(flags.controller.address));
@@ -80,7 +89,89 @@ absl::Status Complete(Flags& flags) {
     ABSL_ASSIGN_OR_RETURN(flags.controller.token, ReadFile(flags.token_file));
   }
   absl::StripAsciiWhitespace(&flags.controller.token);
+  if (!flags.token_file.empty() && flags.controller.token.empty()) {
+    return BadField("--token-file", "names " + flags.token_file + ", which is empty");
+  }
+
+  // One worker downloads a model and others train it, so the hub's cache has to be shared too.
+  // Behind a Unix socket there are no other hosts.
+  StageOptions& stages = flags.worker.stages;
+  if (flags.named_cache_dir && !flags.controller.address.starts_with("unix:") &&
+      (GetEnv("HF_HOME") + GetEnv("HF_HUB_CACHE") + GetEnv("HUGGINGFACE_HUB_CACHE")).empty()) {
+    stages.prepare_environment["HF_HUB_CACHE"] = (stages.cache_dir / "huggingface/hub").string();
+  }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Gpus>> OpenGpus() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return Gpus::Open(visible == nullptr ? std::nullopt : std::optional<std::string>(visible));
+}
+
+// For the commands that work on this host. They go on without GPUs whose driver is broken.
+absl::Status PrintDevices(const Flags& flags) {
+  const absl::StatusOr<std::unique_ptr<Gpus>> gpus = OpenGpus();
+  if (absl::IsUnavailable(gpus.status())) {
+    v1::WorkerDevice all;
+    all.set_id("the GPUs");
+    all.set_problem(gpus.status().message());
+    std::cout << ToJson(all) << "\n";
+    return absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(gpus.status());
+  Supervisor idle(flags.worker, nullptr);
+  idle.SetGpus((*gpus)->Sample());
+  const v1::WorkerReport report = idle.Report();
+  for (const v1::WorkerDevice& device : report.devices()) std::cout << ToJson(device) << "\n";
+  return absl::OkStatus();
+}
+
+// For `temper doctor`.
+absl::Status PrintChecks(const Flags& flags) {
+  CountStopSignals();
+  std::vector<v1::HostCheck> own;
+  Health::Plan plan{.shared_folder = true, .prepare_stage = true, .rank_program = true};
+  const absl::StatusOr<std::unique_ptr<Gpus>> opened = OpenGpus();
+  const std::vector<Gpu> gpus = opened.ok() ? (*opened)->Sample() : std::vector<Gpu>();
+  if (gpus.empty()) {
+    own.push_back(opened.ok()
+                      ? MakeCheck("GPUs", v1::CHECK_RESULT_PASSED, "none, so ranks use the CPU")
+                      : MakeCheck("GPUs", v1::CHECK_RESULT_FAILED, opened.status().message()));
+  }
+  for (const Gpu& gpu : gpus) {
+    if (gpu.fault.empty() && gpu.in_use) {
+      own.push_back(MakeCheck(gpu.id(), v1::CHECK_RESULT_WARNING,
+                              absl::StrCat("not checked, since ", kHeldByAnother)));
+    } else {
+      plan.gpus.push_back(gpu);
+    }
+  }
+  absl::StatusOr<std::string> address = flags.worker.address;
+  if (address->empty()) {
+    address =
+        flags.controller.address.empty() ? "127.0.0.1" : DefaultAddress(flags.controller.address);
+  }
+  if (!address.ok()) {
+    own.push_back(MakeCheck("address", v1::CHECK_RESULT_FAILED, address.status().message()));
+  }
+  Health health({flags.worker.stages, fs::temp_directory_path(), address.value_or("127.0.0.1")},
+                static_cast<int>(gpus.size()));
+  health.Test(plan, [] { return StopSignals() > 0; }).IgnoreError();
+  if (StopSignals() > 0) return absl::CancelledError("stopped");
+  v1::HostChecks all = health.checks();
+  all.mutable_checks()->Add(own.begin(), own.end());
+  std::cout << ToJson(all) << "\n";
+  return absl::OkStatus();
+}
+
+// Calls `work` every second on a thread of its own.
+std::jthread EverySecond(std::function<void(const std::stop_token&)> work) {
+  return std::jthread([work = std::move(work)](const std::stop_token& stop) {
+    for (int glance = 1; !stop.stop_requested(); ++glance) {
+      absl::SleepFor(kGlance);
+      if (glance % (absl::Seconds(1) / kGlance) == 0) work(stop);
+    }
+  });
 }
 
 // The first signal lets ranks save, and the second does not wait for that.
@@ -102,27 +193,19 @@ absl::Status AwaitStop(Supervisor& supervisor, const Link& link) {
 }
 
 absl::Status Serve(Flags& flags) {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  ABSL_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Gpus> gpus,
-      Gpus::Open(visible == nullptr ? std::nullopt : std::optional<std::string>(visible)));
-  const std::vector<Gpu> first_sample = gpus->Sample();
-  if (flags.print_devices) {
-    Supervisor idle(flags.worker);
-    idle.SetGpus(first_sample);
-    const v1::WorkerReport report = idle.Report();
-    for (const v1::WorkerDevice& device : report.devices()) std::cout << ToJson(device) << "\n";
-    return absl::OkStatus();
-  }
   if (flags.controller.address.empty() || flags.state_dir.empty()) {
     return absl::InvalidArgumentError("--controller and --state-dir are required; see --help");
   }
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Gpus> gpus, OpenGpus());
+  const std::vector<Gpu> first_sample = gpus->Sample();
 
   CountStopSignals();
   ABSL_ASSIGN_OR_RETURN(const Fd lock, LockStateDir(flags.state_dir));
   ABSL_RETURN_IF_ERROR(Complete(flags));
   flags.worker.cpu_ranks = flags.cpu_ranks.value_or(first_sample.empty() ? 1 : 0);
-  Supervisor supervisor(flags.worker);
+  Health health({flags.worker.stages, flags.state_dir, flags.worker.address},
+                static_cast<int>(first_sample.size()));
+  Supervisor supervisor(flags.worker, flags.self_test ? &health : nullptr);
   supervisor.SetGpus(first_sample);
   std::unique_ptr<MetricsServer> metrics;
   if (!flags.metrics_listen.empty()) {
@@ -134,12 +217,13 @@ absl::Status Serve(Flags& flags) {
   ABSL_ASSIGN_OR_RETURN(const auto channel, OpenChannel(flags.controller));
   std::cout << "working as " << flags.worker.name << "\n" << std::flush;
 
-  // On a thread of its own, since NVML can hang on a GPU that is failing.
-  const std::jthread sampler([&](const std::stop_token& stop) {
-    for (int glance = 1; !stop.stop_requested(); ++glance) {
-      absl::SleepFor(kGlance);
-      if (glance % (kSampleInterval / kGlance) == 0) supervisor.SetGpus(gpus->Sample());
-    }
+  supervisor.CheckHost([] { return StopSignals() > 0; });
+  if (StopSignals() > 0) return absl::OkStatus();
+  // Each has a thread, since NVML can hang on a GPU that is failing, and a check takes seconds.
+  const std::jthread sampler =
+      EverySecond([&](const auto&) { supervisor.SetGpus(gpus->Sample()); });
+  const std::jthread checker = EverySecond([&](const std::stop_token& stop) {
+    supervisor.CheckHost([&] { return stop.stop_requested(); });
   });
   const Link link(flags.controller, channel, supervisor);
   return AwaitStop(supervisor, link);
@@ -168,13 +252,23 @@ int Main(int argc, char** argv) {
   app.add_option("--prepare-slots", worker.prepare_slots, "Jobs to prepare at once")
       ->check(CLI::Range(0, 64));
   app.add_flag("--share-gpus", worker.share_gpus, "Offer GPUs that other processes use too");
-  app.add_option("--cache-dir", worker.stages.cache_dir, "For token shards; all workers share it")
-      ->envname("TEMPER_CACHE_DIR");
+  const CLI::Option* cache_dir = app.add_option("--cache-dir", worker.stages.cache_dir,
+                                                "For token shards; all workers share it")
+                                     ->envname("TEMPER_CACHE_DIR");
   app.add_option("--python", worker.stages.python, "The Python that has the prepare package")
       ->envname("TEMPER_PYTHON");
   app.add_option("--rank-program", worker.stages.rank_program, "The path of temper-rank");
+  app.add_flag("--self-test,!--no-self-test", flags.self_test,
+               "Check the host before offering it, and after a failure")
+      ->envname("TEMPER_SELF_TEST");
   app.add_flag("--print-devices", flags.print_devices, "Print each GPU as a JSON line, and exit");
+  app.add_flag("--print-checks", flags.print_checks, "Check this host, print JSON, and exit");
   CLI11_PARSE(app, argc, argv);
+  flags.named_cache_dir = !cache_dir->empty();
+  worker.stages.cache_dir = fs::absolute(worker.stages.cache_dir);
+  RaiseLockedMemoryLimit();
+  if (flags.print_devices) return Exit(kProgram, PrintDevices(flags));
+  if (flags.print_checks) return Exit(kProgram, PrintChecks(flags));
   return Exit(kProgram, Serve(flags));
 }
 

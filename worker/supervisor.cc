@@ -4,6 +4,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/time/clock.h"
+#include "common/host_memory.h"
 #include "common/job.h"
 #include "common/rpc.h"
 #include "common/text.h"
@@ -11,15 +12,13 @@
 namespace temper {
 namespace {
 
-constexpr int64_t kEventBytesPerReport = 1 << 20;
-
 int Cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
-void CollectGpu(const Gpu& gpu, const std::string& job_id, Scrape& scrape) {
-  const Labels labels = {{"gpu", absl::StrCat(gpu.index)}, {"job_id", job_id}};
+void CollectGpu(const Gpu& gpu, const v1::WorkerDevice& device, Scrape& scrape) {
+  const Labels labels = {{"gpu", absl::StrCat(gpu.index)}, {"job_id", device.job_id()}};
   auto gauge = [&](const char* name, const char* help, std::optional<double> value) {
     if (value) scrape.Gauge(name, help, labels, *value);
   };
@@ -36,7 +35,7 @@ void CollectGpu(const Gpu& gpu, const std::string& job_id, Scrape& scrape) {
   gauge("temper_gpu_power_watts", "Power drawn.", gpu.power_watts);
   gauge("temper_gpu_temperature_celsius", "The die's temperature.", gpu.temperature_celsius);
   gauge("temper_gpu_healthy", "0 if a fault keeps the GPU from being offered.",
-        gpu.fault.empty() ? 1 : 0);
+        device.problem().empty() || device.held() ? 1 : 0);
   if (gpu.uncorrected_errors) {
     scrape.Counter("temper_gpu_uncorrected_errors_total", "Memory errors since the last reset.",
                    labels, *gpu.uncorrected_errors);
@@ -53,10 +52,14 @@ void CollectGpu(const Gpu& gpu, const std::string& job_id, Scrape& scrape) {
 
 }  // namespace
 
-Supervisor::Supervisor(WorkerOptions options)
-    : options_(std::move(options)), instance_(RandomHex(8)) {}
+Supervisor::Supervisor(WorkerOptions options, Health* health)
+    : options_(std::move(options)),
+      health_(health),
+      instance_(RandomHex(8)),
+      host_memory_bytes_(HostMemoryBytes()) {}
 
 Supervisor::~Supervisor() {
+  leaving_ = true;
   for (const Entry& entry : entries_) entry.task->Kill();
 }
 
@@ -79,10 +82,15 @@ void Supervisor::Start(const v1::TaskOrder& order) {
   task->Order(order);
   if (leaving_) order.task().has_train() ? task->Pause() : task->Kill();
 
-  const int slots = options_.cpu_ranks + static_cast<int>(gpus_.size());
+  const int slots = std::max(1, options_.cpu_ranks + static_cast<int>(gpus_.size()));
   Placement placement{.stages = options_.stages,
                       .address = options_.address,
-                      .threads = std::max(1, Cores() / std::max(1, slots))};
+                      .threads = std::max(1, Cores() / slots),
+                      .host_memory_bytes = host_memory_bytes_ / slots};
+  // The controller has placed the job where what it asks for is free.
+  if (const double asked = order.task().spec().resources().host_memory_gib(); asked > 0) {
+    placement.host_memory_bytes = static_cast<int64_t>(asked * (1 << 30));
+  }
   // A task that was only just killed may still have the devices.
   std::vector<std::shared_ptr<Task>> before;
   for (const std::string& device : task->devices()) {
@@ -93,16 +101,76 @@ void Supervisor::Start(const v1::TaskOrder& order) {
     }
   }
   auto run = [this, task, id = order.id(), placement, before]() mutable {
-    while (!std::ranges::all_of(before, &Task::ended)) absl::SleepFor(absl::Milliseconds(20));
+    while (!task->killed() && !std::ranges::all_of(before, &Task::ended)) {
+      absl::SleepFor(absl::Milliseconds(20));
+    }
     before.clear();
     ABSL_LOG(INFO) << (task->spec().has_train() ? "training " : "preparing ") << id;
-    DoWork(*task, std::move(placement));
-    task->LeaveReport();
-    if (task->failed_to_save()) ++failed_saves_;
+    Run(*task, std::move(placement));
     ABSL_LOG(INFO) << id << " has ended";
     task->End();
   };
   entries_.push_back({.id = order.id(), .task = task, .thread = std::jthread(std::move(run))});
+}
+
+void Supervisor::Run(Task& task, Placement placement) {
+  try {
+    DoWork(task, std::move(placement));
+    if (task.failure().value_or(v1::Failure()).cause() == v1::FAILURE_CAUSE_SAVE) ++failed_saves_;
+    Examine(task);
+    task.LeaveReport();
+  } catch (const std::exception& error) {  // From std::filesystem, at a job's odd files.
+    task.Fail(ToFailure(absl::InternalError(error.what())));
+  }
+}
+
+void Supervisor::Examine(Task& task) {
+  if (task.finished()) return;
+  const std::optional<v1::Failure> failure = task.failure();
+  const auto blame_host = [&](const absl::Status& finding) {
+    v1::Failure blamed = ToFailure(At("worker " + options_.name + " is at fault", finding));
+    if (failure) absl::StrAppend(blamed.mutable_message(), "; before that: ", failure->message());
+    task.Fail(blamed, task.failed_rank());
+  };
+  const auto own_gpus = [&] {
+    const absl::MutexLock lock(mutex_);
+    std::vector<Gpu> gpus = gpus_;
+    std::erase_if(gpus,
+                  [&](const Gpu& gpu) { return !std::ranges::count(task.devices(), gpu.id()); });
+    return gpus;
+  };
+
+  // A bad GPU can make a loss that is not finite, so a rank's word that the job is at fault is not
+  // taken on trust.
+  const bool training = task.spec().has_train();
+  if (health_ != nullptr && failure && failure->kind() != v1::FAILURE_KIND_PEER &&
+      (failure->kind() != v1::FAILURE_KIND_JOB || failure->cause() || !own_gpus().empty())) {
+    const Health::Plan plan{.shared_folder = true,
+                            .prepare_stage = !training,
+                            .rank_program = true,
+                            .gpus = own_gpus()};
+    const absl::Status finding = health_->Test(plan, [this] { return leaving_.load(); });
+    if (!finding.ok()) return blame_host(finding);
+  }
+  for (const Gpu& gpu : own_gpus()) {
+    if (gpu.fault.empty()) continue;
+    return blame_host(Blame(absl::InternalError(gpu.id() + ": " + gpu.fault), v1::FAILURE_KIND_HOST,
+                            v1::FAILURE_CAUSE_DEVICE));
+  }
+}
+
+void Supervisor::CheckHost(const Cancelled& cancelled) {
+  if (health_ == nullptr) return;
+  Health::Plan plan{
+      .shared_folder = true, .prepare_stage = options_.prepare_slots > 0, .rank_program = true};
+  {
+    const absl::MutexLock lock(mutex_);
+    for (const Gpu& gpu : gpus_) {
+      const bool free = HolderOf(gpu.id()).empty() && (!gpu.in_use || options_.share_gpus);
+      if (free && gpu.fault.empty()) plan.gpus.push_back(gpu);
+    }
+  }
+  health_->Test(health_->Due(std::move(plan)), cancelled).IgnoreError();  // Report gives it.
 }
 
 void Supervisor::Apply(const v1::Orders& orders) {
@@ -164,12 +232,31 @@ v1::WorkerReport Supervisor::Report() {
   report.set_address(options_.address);
   report.set_prepare_slots(options_.prepare_slots);
   report.set_leaving(leaving_);
-  int64_t budget = kEventBytesPerReport;
-  for (const Entry& entry : entries_) {
-    if (!entry.forgotten) *report.add_tasks() = entry.task->Report(budget);
-  }
+  report.set_identity(options_.identity);
+  report.set_cache_dir(ToValidUtf8(options_.stages.cache_dir.string()));
+  report.set_host_memory_bytes(host_memory_bytes_);
+  AddDevices(report);
+  if (health_ != nullptr) health_->Amend(report);
 
+  std::vector<Task*> tasks;
+  for (const Entry& entry : entries_) {
+    if (entry.forgotten) continue;
+    *report.add_tasks() = entry.task->Report();
+    tasks.push_back(entry.task.get());
+  }
+  // The tasks take turns to come first, so that one with much to say holds up no other.
+  Room room(static_cast<int64_t>(report.ByteSizeLong()));
+  ++reports_;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const size_t next = (reports_ + i) % tasks.size();
+    tasks[next]->FillReport(*report.mutable_tasks(static_cast<int>(next)), room);
+  }
+  return report;
+}
+
+void Supervisor::AddDevices(v1::WorkerReport& report) const {
   auto add_device = [&](const std::string& id, v1::Device kind) {
+    mutex_.AssertHeld();
     v1::WorkerDevice* device = report.add_devices();
     device->set_id(id);
     device->set_kind(kind);
@@ -183,12 +270,14 @@ v1::WorkerReport Supervisor::Report() {
     device.set_problem(gpu.fault);
     if (gpu.fault.empty() && gpu.in_use && device.job_id().empty() && !options_.share_gpus) {
       device.set_problem(kHeldByAnother);
+      device.set_held(true);
     }
+    if (gpu.busy) device.set_busy(*gpu.busy);
+    if (gpu.sm_active) device.set_sm_active(*gpu.sm_active);
   }
   for (int slot = 0; slot < options_.cpu_ranks; ++slot) {
     add_device(absl::StrCat("cpu", slot), v1::DEVICE_CPU)->set_name("CPU");
   }
-  return report;
 }
 
 void Supervisor::Resend() {
@@ -206,7 +295,12 @@ void Supervisor::Collect(Scrape& scrape) const {
   for (const Entry& entry : entries_) {
     if (!entry.forgotten && !entry.task->ended()) entry.task->Collect(scrape);
   }
-  for (const Gpu& gpu : gpus_) CollectGpu(gpu, HolderOf(gpu.id()), scrape);
+  v1::WorkerReport offer;
+  AddDevices(offer);
+  if (health_ != nullptr) health_->Amend(offer);
+  for (size_t i = 0; i < gpus_.size(); ++i) {
+    CollectGpu(gpus_[i], offer.devices(static_cast<int>(i)), scrape);
+  }
   scrape.Counter("temper_checkpoint_failures_total", "Saves that failed on this worker.", {},
                  failed_saves_);
 }

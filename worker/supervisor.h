@@ -11,12 +11,14 @@
 
 #include "absl/time/time.h"
 #include "worker/gpus.h"
+#include "worker/health.h"
 #include "worker/work.h"
 
 namespace temper {
 
 struct WorkerOptions {
   std::string name;
+  std::string identity;
   std::string address;
   int cpu_ranks = 0;
   int prepare_slots = 2;
@@ -29,12 +31,16 @@ struct WorkerOptions {
 // how they and the devices are. Tasks go on while no controller listens. Thread-safe.
 class Supervisor {
  public:
-  explicit Supervisor(WorkerOptions options);
+  // Without `health`, nothing is checked.
+  Supervisor(WorkerOptions options, Health* health);
   // Kills what still runs.
   ~Supervisor();
 
   void Apply(const v1::Orders& orders);
   void SetGpus(std::vector<Gpu> gpus);
+  // Makes the checks that are due, of the host and of the GPUs that nobody uses, and waits for
+  // them.
+  void CheckHost(const Cancelled& cancelled);
   // Has ranks save and stop, and ends the other tasks.
   void Leave();
 
@@ -57,12 +63,19 @@ class Supervisor {
   };
 
   void Start(const v1::TaskOrder& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Run(Task& task, Placement placement);
+  // Finds out whether the host is to blame for the task's end, before its devices are free again.
+  void Examine(Task& task);
+  void AddDevices(v1::WorkerReport& report) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // The job whose processes have the device, or "".
   std::string HolderOf(const std::string& device) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Announce();
 
   const WorkerOptions options_;
+  Health* const health_;
   const std::string instance_;
+  const int64_t host_memory_bytes_;
+  std::atomic<bool> leaving_ = false;
   std::atomic<int> failed_saves_ = 0;
 
   absl::Mutex news_mutex_;  // Taken last, also by tasks that hold their own.
@@ -72,7 +85,7 @@ class Supervisor {
   std::vector<Gpu> gpus_ ABSL_GUARDED_BY(mutex_);
   // By device: how many more samples may still show a rank of ours that has gone.
   std::map<std::string, int> stale_samples_ ABSL_GUARDED_BY(mutex_);
-  bool leaving_ ABSL_GUARDED_BY(mutex_) = false;
+  size_t reports_ ABSL_GUARDED_BY(mutex_) = 0;
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,6 +1,5 @@
 #include "worker/task.h"
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "common/text.h"
@@ -8,14 +7,26 @@
 namespace temper {
 namespace {
 
-// While the controller is away, log lines are dropped once this many events wait.
-constexpr size_t kMaxWaitingEvents = 20'000;
+constexpr int kMostWarnings = 100;
+constexpr size_t kLongestText = 8192;
+constexpr size_t kLongestField = 200;
+// The controller stores it with the job, and sends its inputs back with each attempt.
+constexpr int64_t kMaxPreparedBytes = 1 << 20;
+
+// How much a failure explains.
+int Weight(const v1::Failure& failure) {
+  if (failure.kind() == v1::FAILURE_KIND_PEER) return 0;
+  return failure.kind() == v1::FAILURE_KIND_HOST ? 2 : 1;
+}
 
 }  // namespace
 
 Task::Task(const std::string& id, v1::Task spec, std::vector<std::string> secrets,
            std::function<void()> changed)
-    : spec_(std::move(spec)), secrets_(std::move(secrets)), changed_(std::move(changed)) {
+    : spec_(std::move(spec)),
+      secrets_(std::move(secrets)),
+      changed_(std::move(changed)),
+      outbox_(/*keep_all=*/!spec_.has_train()) {
   report_.set_id(id);
 }
 
@@ -31,24 +42,12 @@ void Task::Order(const v1::TaskOrder& order) {
   traces_ = order.traces();
   const absl::MutexLock lock(mutex_);
   if (!order.rendezvous().empty()) rendezvous_ = order.rendezvous();
-  while (!events_.empty() && events_.front().sequence() <= order.stored_sequence()) {
-    events_.pop_front();
-  }
+  outbox_.Stored(order.stored_sequence());
 }
 
-v1::TaskReport Task::Report(int64_t& budget) {
+v1::TaskReport Task::Report() const {
   const absl::MutexLock lock(mutex_);
   v1::TaskReport report = report_;
-  auto next = std::ranges::upper_bound(events_, sent_sequence_, {}, &v1::TaskEvent::sequence);
-  for (; next != events_.end() && budget > 0; ++next) {
-    *report.add_events() = *next;
-    budget -= static_cast<int64_t>(next->ByteSizeLong());
-    sent_sequence_ = next->sequence();
-  }
-  if (next != events_.end()) {
-    report.set_ended(false);
-    changed_();
-  }
   for (const auto& [number, rank] : ranks_) {
     v1::TaskReport::Rank& entry = *report.add_ranks();
     entry.set_rank(number);
@@ -59,9 +58,18 @@ v1::TaskReport Task::Report(int64_t& budget) {
   return report;
 }
 
+void Task::FillReport(v1::TaskReport& report, Room& room) {
+  const absl::MutexLock lock(mutex_);
+  const bool fits = !prepared_ || room.Take(*prepared_);
+  if (prepared_ && fits) *report.mutable_prepared() = *prepared_;
+  if (outbox_.Send(report, room) && fits) return;
+  report.set_ended(false);
+  changed_();
+}
+
 void Task::Resend() {
   const absl::MutexLock lock(mutex_);
-  sent_sequence_ = 0;
+  outbox_.Resend();
 }
 
 std::string Task::rendezvous() const {
@@ -75,17 +83,22 @@ void Task::Update(const std::function<void(v1::TaskReport&)>& change, bool urgen
   if (urgent) changed_();
 }
 
-void Task::Emit(v1::TaskEvent event) {
-  const absl::MutexLock lock(mutex_);
-  if (event.has_log()) {
-    if (events_.size() >= kMaxWaitingEvents) {
-      ++dropped_lines_;
-      return;
-    }
-    if (const int64_t dropped = std::exchange(dropped_lines_, 0); dropped > 0) {
-      event.mutable_log()->mutable_text()->insert(0, "[" + Plural(dropped, "line") + " lost] ");
-    }
+absl::Status Task::SetPrepared(v1::PreparedJob job) {
+  for (std::string& warning : *job.mutable_inputs()->mutable_warnings()) warning = Clean(warning);
+  for (std::string& warning : *job.mutable_plan()->mutable_warnings()) warning = Clean(warning);
+  if (const auto bytes = static_cast<int64_t>(job.ByteSizeLong()); bytes > kMaxPreparedBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the job's plan takes ", FormatBytes(bytes), ", and a cluster keeps at most ",
+                     FormatBytes(kMaxPreparedBytes), "; `temper plan` without a cluster shows it"));
   }
+  const absl::MutexLock lock(mutex_);
+  prepared_ = std::move(job);
+  changed_();
+  return absl::OkStatus();
+}
+
+bool Task::Emit(v1::TaskEvent event) {
+  const absl::MutexLock lock(mutex_);
   if (event.has_step()) {
     last_step_ = event.step();
     tokens_ += event.step().tokens();
@@ -93,15 +106,14 @@ void Task::Emit(v1::TaskEvent event) {
     if (event.step().has_eval_loss()) eval_loss_ = event.step().eval_loss();
   }
   if (event.has_initial_eval_loss()) eval_loss_ = event.initial_eval_loss();
-  event.set_sequence(++last_sequence_);
-  events_.push_back(std::move(event));
   changed_();
+  return outbox_.Add(std::move(event));
 }
 
 std::string Task::Clean(const std::string& text) const {
   std::string clean = text;
   for (const std::string& secret : secrets_) absl::StrReplaceAll({{secret, "[hidden]"}}, &clean);
-  return ToValidUtf8(std::string_view(clean).substr(0, 8192));
+  return Abbreviate(clean, kLongestText);
 }
 
 void Task::Log(int rank, const std::string& text) {
@@ -117,18 +129,20 @@ void Task::Log(int rank, const std::string& text) {
 }
 
 void Task::Warn(const std::string& text) {
+  const int count = ++warnings_;
+  if (count > kMostWarnings) return Log(0, "warning: " + text);
   v1::TaskEvent event;
-  event.set_warning(Clean(text));
+  event.set_warning(count < kMostWarnings ? Clean(text) : "the log has further warnings");
+  if (count == kMostWarnings) Log(0, "warning: " + text);
   Emit(std::move(event));
 }
 
 void Task::Fail(v1::Failure failure, std::optional<int> rank) {
   failure.set_message(Clean(failure.message()));
+  failure.set_field(Abbreviate(failure.field(), kLongestField));
   Log(rank.value_or(0), "failed: " + failure.message());
   Update([&](v1::TaskReport& report) {
-    const bool says_more =
-        report.failure().kind() == v1::FAILURE_KIND_PEER && failure.kind() != v1::FAILURE_KIND_PEER;
-    if (report.has_failure() && !says_more) return;
+    if (report.has_failure() && Weight(failure) <= Weight(report.failure())) return;
     *report.mutable_failure() = failure;
     rank ? report.set_failed_rank(*rank) : report.clear_failed_rank();
   });
@@ -164,9 +178,19 @@ void Task::LeaveReport() {
   if (!status.ok()) Warn(std::string(status.message()));
 }
 
-bool Task::failed_to_save() const {
+std::optional<v1::Failure> Task::failure() const {
   const absl::MutexLock lock(mutex_);
-  return absl::StrContains(report_.failure().message(), "cannot save the checkpoint");
+  return report_.has_failure() ? std::optional(report_.failure()) : std::nullopt;
+}
+
+std::optional<int> Task::failed_rank() const {
+  const absl::MutexLock lock(mutex_);
+  return report_.has_failed_rank() ? std::optional(report_.failed_rank()) : std::nullopt;
+}
+
+bool Task::finished() const {
+  const absl::MutexLock lock(mutex_);
+  return report_.has_finished();
 }
 
 void Task::End() {
@@ -183,6 +207,11 @@ void Task::Collect(Scrape& scrape) const {
   for (const auto& [number, rank] : ranks_) {
     for (const auto& [pool, bytes] : rank.status.memory_bytes()) {
       scrape.Gauge("temper_rank_memory_bytes", "A rank's memory, by pool.",
+                   {{"job_id", spec_.job_id()}, {"rank", absl::StrCat(number)}, {"pool", pool}},
+                   bytes);
+    }
+    for (const auto& [pool, bytes] : rank.status.host_memory_bytes()) {
+      scrape.Gauge("temper_rank_host_memory_bytes", "A rank's host memory, by pool.",
                    {{"job_id", spec_.job_id()}, {"rank", absl::StrCat(number)}, {"pool", pool}},
                    bytes);
     }
@@ -207,6 +236,10 @@ void Task::Collect(Scrape& scrape) const {
   scrape.Gauge("temper_job_loss", "The last step's loss.", job, step.loss());
   scrape.Gauge("temper_job_step", "The last step's number.", job, step.step());
   scrape.Gauge("temper_job_steps", "The job's steps in all.", job, report_.started().steps());
+  for (const auto& [name, value] : step.metrics()) {
+    scrape.Gauge("temper_job_metric", "The objective's further metrics in the last step.",
+                 {{"job_id", spec_.job_id()}, {"name", name}}, value);
+  }
   if (step.has_mfu()) {
     scrape.Gauge("temper_job_mfu_ratio", "The model's FLOP/s over the GPUs' peak.", job,
                  step.mfu());

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <deque>
 #include <functional>
 #include <optional>
 #include <string>
@@ -12,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/metrics.h"
 #include "temper/v1/task.pb.h"
+#include "worker/outbox.h"
 #include "worker/report.h"
 
 namespace temper {
@@ -33,8 +33,10 @@ class Task {
   void Order(const v1::TaskOrder& order);
   void Kill() { killed_ = true; }
   void Pause() { paused_ = true; }
-  // Takes the bytes of the events that it includes from `budget`.
-  v1::TaskReport Report(int64_t& budget);
+  // What every report says of the task, which is small.
+  v1::TaskReport Report() const;
+  // Adds what is large to it: the prepared job and the events, as far as there is room.
+  void FillReport(v1::TaskReport& report, Room& room);
   // After a lost connection: events that were sent but not stored go again.
   void Resend();
   bool ended() const { return ended_; }
@@ -52,17 +54,23 @@ class Task {
   std::string rendezvous() const;
   // Changes the report, and has it sent soon if `urgent`.
   void Update(const std::function<void(v1::TaskReport&)>& change, bool urgent = true);
-  void Emit(v1::TaskEvent event);
+  // Fails if it is too large to send.
+  absl::Status SetPrepared(v1::PreparedJob job);
+  // False if it is too large to send.
+  bool Emit(v1::TaskEvent event);
   void Log(int rank, const std::string& text);
+  // After the first hundred, warnings go to the log.
   void Warn(const std::string& text);
-  // The first stands, unless it only blames a peer.
+  // The first stands, unless it only blames a peer, or a later one shows the host to be at fault.
   void Fail(v1::Failure failure, std::optional<int> rank = std::nullopt);
   // Notes that the rank is alive and, if `status` is given, what it does.
   void Heard(int rank, const v1::RankStatus* status);
   void RankEnded(int rank);
   // Writes report.html, or warns that it cannot.
   void LeaveReport();
-  bool failed_to_save() const;
+  std::optional<v1::Failure> failure() const;
+  std::optional<int> failed_rank() const;
+  bool finished() const;
   void End();
   std::string Clean(const std::string& text) const;
 
@@ -79,16 +87,14 @@ class Task {
   std::atomic<bool> paused_ = false;
   std::atomic<bool> ended_ = false;
   std::atomic<int> traces_ = 0;
+  std::atomic<int> warnings_ = 0;
 
   mutable absl::Mutex mutex_;
   v1::TaskReport report_ ABSL_GUARDED_BY(mutex_);
   std::string rendezvous_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Rank> ranks_ ABSL_GUARDED_BY(mutex_);
-  // Those that the controller has not stored.
-  std::deque<v1::TaskEvent> events_ ABSL_GUARDED_BY(mutex_);
-  int64_t last_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t sent_sequence_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t dropped_lines_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<v1::PreparedJob> prepared_ ABSL_GUARDED_BY(mutex_);
+  Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::StepMetrics> last_step_ ABSL_GUARDED_BY(mutex_);
   std::optional<double> eval_loss_ ABSL_GUARDED_BY(mutex_);
   GpuHistory gpu_history_ ABSL_GUARDED_BY(mutex_);

@@ -19,6 +19,8 @@ struct Placement {
   std::vector<std::string> gpus;
   // Each rank's share of the cores.
   int threads = 1;
+  // And of the host's memory.
+  int64_t host_memory_bytes = 0;
 };
 
 // Returns when every process of the task has gone. Failures go into the task's report.

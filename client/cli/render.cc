@@ -136,18 +136,6 @@ std::string ProfileTable(const char* heading,
 
 }  // namespace
 
-std::string Printable(std::string_view text) {
-  std::string printable;
-  for (const char c : text) {
-    if (absl::ascii_iscntrl(c) && c != '\n' && c != '\t') {
-      absl::StrAppendFormat(&printable, "\\x%02x", c);
-    } else {
-      printable += c;
-    }
-  }
-  return printable;
-}
-
 std::string RenderPlan(const v1::JobPlan& plan) {
   const v1::JobSpec& spec = plan.spec();
   Table table;

@@ -6,12 +6,10 @@
 #include <string>
 #include <string_view>
 
+#include "common/text.h"
 #include "temper/v1/job_service.pb.h"
 
 namespace temper {
-
-// Spells out control characters, so that users' data cannot drive the terminal.
-std::string Printable(std::string_view text);
 
 std::string RenderPlan(const v1::JobPlan& plan);
 // Supervised text is green with `colour`, and between [[ and ]] without.
