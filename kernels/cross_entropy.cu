@@ -1,6 +1,6 @@
 // loss = log sum exp(x) - x[target],   dx = scale (softmax(x) - onehot(target))
 // A block takes a row in two passes: its sum, then its gradient, in place. A row of a large
-// vocabulary is about 500 kB, and one for each multiprocessor would overflow the L2 cache. So the
+// vocabulary is about 500 kB, and one for each SM would overflow the L2 cache. So the
 // row's start waits in shared memory, and the second pass runs backwards, to find the end still in
 // L2. Device memory then sees each element once in each direction.
 #include <cfloat>

@@ -9,6 +9,8 @@
 
 #include "kernels/matrix.h"
 
+#define TEMPER_DEVICE __device__ __forceinline__
+
 namespace temper::kernels {
 
 inline constexpr int kWarp = 32;
@@ -122,6 +124,12 @@ __device__ T BlockSum(T x, T* shared) {
   if (lane == 0) shared[threadIdx.x / kWarp] = x;
   __syncthreads();
   return WarpSum(lane < blockDim.x / kWarp ? shared[lane] : T{0});
+}
+
+TEMPER_DEVICE void SyncWarp() { __syncwarp(); }
+
+TEMPER_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 __device__ inline int64_t ThreadInGrid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -68,8 +68,8 @@ void TimeProducers(Timer& timer, Ops& ops, const OpsShape& s) {
        [&](Operands& o) { ops.GatedRmsNorm(Rows(o, v), Rows(o, v), gated_weight, result(o, v)); });
 }
 
-// With the transposes that the products make for themselves in training.
-void TimeProducts(Timer& timer, Ops& ops, const OpsShape& s) {
+// With the transposes that the GEMMs make for themselves in training.
+void TimeGemms(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t in = s.hidden;
   const int64_t out = 2 * s.intermediate;
   timer.Randomise(ops);
@@ -77,7 +77,7 @@ void TimeProducts(Timer& timer, Ops& ops, const OpsShape& s) {
   const Operand x = {Rows(o, in), Bytes(o, kE4M3, in), {}, Scale(timer)};
   const Operand dy = {Rows(o, out), Bytes(o, kE5M2, out), Turned(o, kE5M2, out), Scale(timer)};
   const Operand weight = {o.Take(kBf16, out, in), o.Take(kE4M3, out, in), {}, Scale(timer)};
-  for (const Operand& factor : {x, dy, weight}) ops.Quantise(factor);
+  for (const Operand& operand : {x, dy, weight}) ops.Quantise(operand);
   const Tensor d_weight = o.Take(kF32, out, in);
   const double flops = 2.0 * kTokens * in * out;
   timer.Computing("FP8 Linear gate_up", flops,
@@ -92,7 +92,7 @@ void TimeProducts(Timer& timer, Ops& ops, const OpsShape& s) {
 
 void TimeFp8(Timer& timer, Ops& ops, const OpsShape& shape) {
   TimeProducers(timer, ops, shape);
-  TimeProducts(timer, ops, shape);
+  TimeGemms(timer, ops, shape);
 }
 
 }  // namespace temper::engine::bench

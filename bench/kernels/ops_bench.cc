@@ -160,8 +160,8 @@ void TimeOptimiser(Timer& timer, Ops& ops, const OpsShape& s) {
   });
 }
 
-void TimeProduct(Timer& timer, Ops& ops, const std::string& name, int64_t rows, int64_t in,
-                 int64_t out) {
+void TimeGemm(Timer& timer, Ops& ops, const std::string& name, int64_t rows, int64_t in,
+              int64_t out) {
   const double flops = 2.0 * rows * in * out;
   const auto take = [](Operands& o, int64_t m, int64_t n) { return o.Take(kBf16, m, n); };
   // Results are not normal numbers, so they go where no later run reads them.
@@ -186,7 +186,7 @@ void TimeProduct(Timer& timer, Ops& ops, const std::string& name, int64_t rows, 
   });
 }
 
-// Each against its products alone.
+// Each against its GEMMs alone.
 void TimeFused(Timer& timer, Ops& ops, const OpsShape& s) {
   const int64_t h = s.hidden;
   const int64_t n = s.intermediate;
@@ -211,7 +211,7 @@ void TimeFused(Timer& timer, Ops& ops, const OpsShape& s) {
 void TimeAttention(Timer& timer, Ops& ops, const OpsShape& s, const std::string& name,
                    const std::vector<int>& lengths) {
   ops.SetPack(MakePack(lengths, s.vocab));
-  double flops = 0;  // Of the causal half of two products.
+  double flops = 0;  // Of the causal half of two GEMMs.
   for (const int length : lengths) flops += 2.0 * length * length * s.query_width();
   Tensor q, k, v, y, saved, dy, dq, dk, dv;
   const auto forward = [&](Operands& o) {
@@ -246,9 +246,9 @@ void TimeWorkloads(const std::string& filter) {
     }
     timer.Randomise(*ops);
     TimeOptimiser(timer, *ops, s);
-    TimeProduct(timer, *ops, "gate_up", kTokens, s.hidden, 2 * s.intermediate);
-    TimeProduct(timer, *ops, "down", kTokens, s.intermediate, s.hidden);
-    TimeProduct(timer, *ops, "head", kHeadRows, s.hidden, s.vocab);
+    TimeGemm(timer, *ops, "gate_up", kTokens, s.hidden, 2 * s.intermediate);
+    TimeGemm(timer, *ops, "down", kTokens, s.intermediate, s.hidden);
+    TimeGemm(timer, *ops, "head", kHeadRows, s.hidden, s.vocab);
     TimeFused(timer, *ops, s);
     if (s.fp8) TimeFp8(timer, *ops, s);
     for (const std::string prefix : {"", "sm_80 "}) {

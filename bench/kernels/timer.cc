@@ -86,12 +86,12 @@ void Timer::Calibrate(Ops& ops) {
   });
   bytes_per_second_ = copy.bytes / copy.seconds;
   constexpr int64_t kSide = 8192;
-  const Measurement product = Measure([&](Operands& o) {
+  const Measurement gemm = Measure([&](Operands& o) {
     const auto square = [&] { return o.Take(DType::kBF16, kSide, kSide); };
     ops.Linear(square(), square(), {}, {}, square());
   });
-  flops_per_second_ = 2.0 * kSide * kSide * kSide / product.seconds;
-  std::printf("floors: a copy moves %.0f GB/s, and a product runs at %.0f TFLOP/s\n",
+  flops_per_second_ = 2.0 * kSide * kSide * kSide / gemm.seconds;
+  std::printf("floors: a copy moves %.0f GB/s, and a GEMM runs at %.0f TFLOP/s\n",
               bytes_per_second_ / 1e9, flops_per_second_ / 1e12);
 }
 

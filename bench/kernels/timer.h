@@ -49,7 +49,7 @@ class Timer {
 
   // Against the bandwidth of a large copy.
   void Moving(const std::string& name, const Run& run);
-  // Against the GPU's rate on a large product.
+  // Against the GPU's rate on a large GEMM.
   void Computing(const std::string& name, double flops, const Run& run);
   // Measures both of these floors.
   void Calibrate(Ops& ops);

@@ -18,7 +18,7 @@ inline Tensor Rows(Operands& o, int64_t cols, double passes = 1) {
 }
 inline Tensor Small(Operands& o, int64_t size) { return o.Take(kF32, 1, size); }
 
-// The FP8 kernels and products. The operations must have been made with OpsShape::fp8.
+// The FP8 kernels and GEMMs. The operations must have been made with OpsShape::fp8.
 void TimeFp8(Timer& timer, Ops& ops, const OpsShape& shape);
 
 }  // namespace temper::engine::bench

@@ -36,7 +36,7 @@ struct OpsShape {
   int64_t value_dim = 0;
   int64_t conv_width = 0;
 
-  bool fp8 = false;  // Whether factors may have FP8 forms.
+  bool fp8 = false;  // Whether operands may have FP8 forms.
 
   // A projected row of attention is [queries | keys | values]. With a gate, each query head is
   // followed by its gate.
@@ -63,25 +63,24 @@ struct Pack {
 
 enum class Write : uint8_t { kOverwrite, kAdd };
 
-// A factor of products, in the forms that they need. A product runs in FP8 if both its factors have
-// an FP8 form, and otherwise on their plain forms. An operation whose result is a factor writes
+// An operand of GEMMs, in the forms that they need. A GEMM runs in FP8 if both its operands have
+// an FP8 form, and otherwise on their plain forms. An operation whose result is an operand writes
 // every form that it has, as if it wrote the plain one and then called Quantise.
 //
 // Weights and activations are E4M3, and gradients E5M2. The scale is the least power of 4 (E4M3) or
 // of 256 (E5M2), from 2^-56 up, that brings the largest magnitude within the type's range, and NaN
 // if that is not finite. A scale may hold anything before it is written, but the CUDA form is
-// quickest if it is right already, so each factor should have a lasting one of its own.
+// quickest if it is right already, so each operand should have a lasting one of its own.
 struct Operand {
   Operand() = default;
   Operand(Tensor plain) : plain(plain) {}  // NOLINT(google-explicit-constructor)
   Operand(Tensor plain, Tensor fp8, Tensor transposed, Tensor scale)
       : plain(plain), fp8(fp8), transposed(transposed), scale(scale) {}
 
-  Tensor plain;  // In the compute type.
-  Tensor fp8;    // plain / scale
-  Tensor
-      transposed;  // fp8's transpose, which the backward products need, and make if it is absent.
-  Tensor scale;    // One fp32, aligned to 16 bytes.
+  Tensor plain;       // In the compute type.
+  Tensor fp8;         // plain / scale
+  Tensor transposed;  // fp8's transpose, which the backward GEMMs need, and make if it is absent.
+  Tensor scale;       // One fp32, aligned to 16 bytes.
 
   bool has_fp8() const { return !fp8.empty() || !transposed.empty(); }
   DType fp8_type() const { return fp8.empty() ? transposed.dtype : fp8.dtype; }
@@ -150,7 +149,7 @@ class Ops {
   virtual void SetPack(const Pack& pack) = 0;
 
   // y = x weight^T + bias + residual, with weight [out, in]. Bias and residual are optional, and
-  // the residual may be y. Plain factors may have any width and alignment.
+  // the residual may be y. Plain operands may have any width and alignment.
   virtual void Linear(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
                       Tensor y) = 0;
   // dx = dy weight, or +=.
@@ -244,7 +243,7 @@ class Ops {
   // Row i of `logits` belongs to target first + i. Writes its loss to losses[i], fp32, and
   // replaces it by scale * its gradient. Rows past the last target get zeros for both.
   virtual void CrossEntropy(Tensor logits, int64_t first, float scale, Tensor losses) = 0;
-  // The head on some targets: Linear, CrossEntropy and both backward products. x is replaced by its
+  // The head on some targets: Linear, CrossEntropy and both backward GEMMs. x is replaced by its
   // gradient, and `logits` by anything. d_weight is optional.
   virtual void HeadLoss(Tensor x, Tensor weight, int64_t first, float scale, Tensor logits,
                         Tensor losses, Write write, Tensor d_weight) {

@@ -82,8 +82,8 @@ std::vector<Profile::Entry> Tabulate(const std::vector<Event>& events) {
 }
 
 bool IsProduct(const std::string& name) {
-  const auto marks = {"ProductKernel", "nvjet",    "gemm",       "cublas",
-                      "cutlass",       "aten::mm", "aten::addmm"};
+  const auto marks = {"GemmKernel", "nvjet",    "gemm",       "cublas",
+                      "cutlass",    "aten::mm", "aten::addmm"};
   return std::ranges::any_of(marks, [&](const char* mark) { return name.find(mark) != name.npos; });
 }
 

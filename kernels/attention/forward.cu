@@ -1,5 +1,5 @@
 // y = softmax(scale q k^T) v, with a running maximum and sum for each query. A block's softmax is
-// computed while the product of the block before it with v still runs.
+// computed while the GEMM of the block before it with v still runs.
 #include "kernels/attention/attention.h"
 #include "kernels/attention/query_side.cuh"
 
@@ -15,7 +15,7 @@ struct RunningSoftmax {
 
   // Turns scores into weights, and returns the factors by which earlier weights shrink.
   template <int kCols>
-  TEMPER_INLINE FloatArray<2> Weigh(Sums<kCols>& scores) {
+  TEMPER_DEVICE FloatArray<2> Weigh(Accumulator<kCols>& scores) {
     FloatArray<2> raised = max;
     FloatArray<2> shrink;
 #pragma unroll
@@ -51,11 +51,11 @@ struct Forward {
   Matrix y;
   float* log_sums;
 
-  TEMPER_INLINE void Load(Shared& shared) const {
+  TEMPER_DEVICE void Load(Shared& shared) const {
     LoadKeyBlocks<kKeys>(typename Shared::Loader(shared, &q), schedule, k_v, heads_per_key);
   }
 
-  TEMPER_INLINE void Compute(Shared& shared, int group) const {
+  TEMPER_DEVICE void Compute(Shared& shared, int group) const {
     typename Shared::Reader reader(shared, group);
     for (Work work; (work = reader.NextWork()).length > 0;) {
       const int row = work.offset + group * kGroupRows;
@@ -65,19 +65,19 @@ struct Forward {
         continue;
       }
       RunningSoftmax<kHeadDim> softmax;
-      Sums<kHeadDim> out = {};
+      Accumulator<kHeadDim> out = {};
       Attend(reader, group, row, blocks, softmax, out);
       Store(work, row, softmax, out);
     }
   }
 
-  static TEMPER_INLINE void Attend(typename Shared::Reader& reader, int group, int row, int blocks,
-                                   RunningSoftmax<kHeadDim>& softmax, Sums<kHeadDim>& out) {
-    Sums<kKeys> scores;
-    Factor<kKeys> weights;
+  static TEMPER_DEVICE void Attend(typename Shared::Reader& reader, int group, int row, int blocks,
+                                   RunningSoftmax<kHeadDim>& softmax, Accumulator<kHeadDim>& out) {
+    Accumulator<kKeys> scores;
+    RegisterOperand<kKeys> weights;
     const auto& first_keys = reader.WaitFor(0);
     reader.TakeTurn();
-    StartProduct(reader.resident(0), group * kGroupRows, first_keys, scores);
+    StartGemm(reader.resident(0), group * kGroupRows, first_keys, scores);
     reader.PassTurn();
     Finish(scores);
     reader.Release(0);
@@ -89,7 +89,7 @@ struct Forward {
     for (int block = 1; block < blocks; ++block) {
       const auto& next_keys = reader.WaitFor(2);
       reader.TakeTurn();
-      StartProduct(reader.resident(0), group * kGroupRows, next_keys, scores);
+      StartGemm(reader.resident(0), group * kGroupRows, next_keys, scores);
       StartAdding(weights, reader.streamed(1), out);
       reader.PassTurn();
       Finish<1>(scores);
@@ -113,8 +113,8 @@ struct Forward {
     reader.NextStep();
   }
 
-  TEMPER_INLINE void Store(const Work& work, int row, const RunningSoftmax<kHeadDim>& softmax,
-                           const Sums<kHeadDim>& out) const {
+  TEMPER_DEVICE void Store(const Work& work, int row, const RunningSoftmax<kHeadDim>& softmax,
+                           const Accumulator<kHeadDim>& out) const {
     FloatArray<2> factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -1,6 +1,6 @@
 // dk and dv, by the formulas of backward.h. k and v are resident, and blocks of 64 rows of q and dy
 // stream past, for each query head that shares the key head. Everything is computed transposed, a
-// key to a row, so that p and ds are left factors as they stand in registers.
+// key to a row, so that p and ds are left operands as they stand in registers.
 //
 // With heads of up to 128, each warpgroup has 64 keys of its own. With heads of 256 they share 64
 // keys: one computes p and dv, and hands p to the other, which computes ds and dk.
@@ -11,21 +11,21 @@ namespace temper::kernels::attention {
 namespace {
 
 constexpr int kQueries = 64;
-using Scores = Sums<kQueries>;
+using Scores = Accumulator<kQueries>;
 
 // For a block's queries, in pairs. Past the example the log sum is infinite, which makes p zero.
 struct QueryStatistics {
   float2 log_sums[kQueries / 2];
   float2 means[kQueries / 2];
 
-  static TEMPER_INLINE float Of(const float2* pairs, int i) {
+  static TEMPER_DEVICE float Of(const float2* pairs, int i) {
     const float2 pair = pairs[i / 4 * 4 + threadIdx.x % 4];
     return i % 2 == 0 ? pair.x : pair.y;
   }
 };
 
 template <int kHeadDim>
-TEMPER_INLINE void ToWeights(Scores& scores, const QueryStatistics& queries, bool diagonal) {
+TEMPER_DEVICE void ToWeights(Scores& scores, const QueryStatistics& queries, bool diagonal) {
   if (diagonal) Mask</*kAbove=*/false>(scores, 0);
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
@@ -33,7 +33,7 @@ TEMPER_INLINE void ToWeights(Scores& scores, const QueryStatistics& queries, boo
   }
 }
 
-TEMPER_INLINE void ToScoreGradients(Scores& d, const Scores& p, const QueryStatistics& queries) {
+TEMPER_DEVICE void ToScoreGradients(Scores& d, const Scores& p, const QueryStatistics& queries) {
 #pragma unroll
   for (int i = 0; i < d.kSize; ++i) d[i] = p[i] * (d[i] - queries.Of(queries.means, i));
 }
@@ -41,10 +41,10 @@ TEMPER_INLINE void ToScoreGradients(Scores& d, const Scores& p, const QueryStati
 // Passes p, in bf16, from each thread of one warpgroup to its twin in the other.
 class Handover {
  public:
-  TEMPER_INLINE void Init() { ring_.Init(kWarpgroup, kWarpgroup); }
+  TEMPER_DEVICE void Init() { ring_.Init(kWarpgroup, kWarpgroup); }
 
-  TEMPER_INLINE void Give(uint32_t n, const Factor<kQueries>& p) {
-    ring_.WaitUntilEmpty(n);
+  TEMPER_DEVICE void Give(uint32_t n, const RegisterOperand<kQueries>& p) {
+    ring_.empty.WaitForPrevious(n);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const uint32_t* pairs = p.pairs + 4 * v;
@@ -53,15 +53,15 @@ class Handover {
     ring_.Fill(n);
   }
 
-  TEMPER_INLINE Scores Take(uint32_t n) {
+  TEMPER_DEVICE Scores Take(uint32_t n) {
     Scores p;
-    ring_.WaitUntilFull(n);
+    ring_.full.Wait(n);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const Floats values = Unpack(slots_[n % kSlots][v][threadIdx.x % kWarpgroup]);
       for (int i = 0; i < kVector; ++i) p[v * kVector + i] = values[i];
     }
-    ring_.Release(n);
+    ring_.empty.Arrive(n);
     return p;
   }
 
@@ -73,7 +73,7 @@ class Handover {
 };
 
 struct NoHandover {
-  TEMPER_INLINE void Init() {}
+  TEMPER_DEVICE void Init() {}
 };
 
 template <int kHeadDim>
@@ -90,7 +90,7 @@ struct KeyPass {
     QueryStatistics statistics[kSlots / 2];  // Filled and released with a step's q.
     std::conditional_t<kShareKeys, Handover, NoHandover> handover;
 
-    TEMPER_INLINE void Init() {
+    TEMPER_DEVICE void Init() {
       tiles.Init();
       handover.Init();
     }
@@ -108,7 +108,7 @@ struct KeyPass {
 
   // Calls step(query head, first query), from the example's end back to the tile's diagonal.
   template <typename Step>
-  TEMPER_INLINE void ForEachStep(const Work& work, Step step) const {
+  TEMPER_DEVICE void ForEachStep(const Work& work, Step step) const {
     for (int h = 0; h < heads_per_key; ++h) {
       for (int row = (work.length - 1) / kQueries * kQueries; row >= work.offset; row -= kQueries) {
         step(work.head * heads_per_key + h, row);
@@ -116,7 +116,7 @@ struct KeyPass {
     }
   }
 
-  TEMPER_INLINE void Load(Shared& shared) const {
+  TEMPER_DEVICE void Load(Shared& shared) const {
     typename Tiles::Loader loader(shared.tiles, k_v);
     for (Work work; (work = loader.Claim(schedule)).length > 0;) {
       bool announced = false;
@@ -142,7 +142,7 @@ struct KeyPass {
     loader.Announce({});
   }
 
-  TEMPER_INLINE void Compute(Shared& shared, int group) const {
+  TEMPER_DEVICE void Compute(Shared& shared, int group) const {
     Reader reader(shared.tiles, group);
     uint32_t steps = 0;
     for (Work work; (work = reader.NextWork()).length > 0;) {
@@ -156,10 +156,10 @@ struct KeyPass {
     }
   }
 
-  TEMPER_INLINE void BothGradients(Shared& shared, Reader& reader, const Work& work,
+  TEMPER_DEVICE void BothGradients(Shared& shared, Reader& reader, const Work& work,
                                    int tile_row) const {
     const int key = work.offset + tile_row;
-    Sums<kHeadDim> dk_sum = {}, dv_sum = {};
+    Accumulator<kHeadDim> dk_sum = {}, dv_sum = {};
     ForEachStep(work, [&](int /*head*/, int row) {
       if (row < key) return reader.SkipStep();
       Scores p, ds;
@@ -167,17 +167,17 @@ struct KeyPass {
       const auto& dys = reader.WaitFor(1);
       const QueryStatistics& statistics = shared.statistics[reader.slot(0) / 2];
       reader.TakeTurn();
-      StartProduct(reader.resident(0), tile_row, queries, p);
-      StartProduct(reader.resident(1), tile_row, dys, ds);
+      StartGemm(reader.resident(0), tile_row, queries, p);
+      StartGemm(reader.resident(1), tile_row, dys, ds);
       reader.PassTurn();
       Finish(p, ds);
       ToWeights<kHeadDim>(p, statistics, row == key);
       ToScoreGradients(ds, p, statistics);
-      Factor<kQueries> p_factor, ds_factor;
-      p_factor.Round(p);
-      ds_factor.Round(ds);
-      StartAdding(ds_factor, queries, dk_sum);
-      StartAdding(p_factor, dys, dv_sum);
+      RegisterOperand<kQueries> p_operand, ds_operand;
+      p_operand.Round(p);
+      ds_operand.Round(ds);
+      StartAdding(ds_operand, queries, dk_sum);
+      StartAdding(p_operand, dys, dv_sum);
       Finish(dk_sum, dv_sum);
       reader.Release(0);
       reader.Release(1);
@@ -190,30 +190,30 @@ struct KeyPass {
 
   // dv is (k q^T -> p) dy, and dk is (v dy^T -> ds) q.
   template <bool kOfKeys>
-  TEMPER_INLINE void OneGradient(Shared& shared, Reader& reader, const Work& work,
+  TEMPER_DEVICE void OneGradient(Shared& shared, Reader& reader, const Work& work,
                                  uint32_t& steps) const {
     constexpr int kFirst = kOfKeys ? 1 : 0;
-    Sums<kHeadDim> sum = {};
+    Accumulator<kHeadDim> sum = {};
     ForEachStep(work, [&](int /*head*/, int row) {
       Scores scores;
-      Factor<kQueries> factor;
+      RegisterOperand<kQueries> operand;
       const auto& first = reader.WaitFor(kFirst);
       reader.TakeTurn();
-      StartProduct(reader.resident(kFirst), 0, first, scores);
+      StartGemm(reader.resident(kFirst), 0, first, scores);
       reader.PassTurn();
       const auto& second = reader.WaitFor(1 - kFirst);
       const QueryStatistics& statistics = shared.statistics[reader.slot(0) / 2];
       Finish(scores);
       if constexpr (kOfKeys) {
         ToScoreGradients(scores, shared.handover.Take(steps++), statistics);
-        factor.Round(scores);
+        operand.Round(scores);
       } else {
         ToWeights<kHeadDim>(scores, statistics, row == work.offset);
-        factor.Round(scores);
-        shared.handover.Give(steps++, factor);
+        operand.Round(scores);
+        shared.handover.Give(steps++, operand);
       }
       reader.Release(kFirst);
-      StartAdding(factor, second, sum);
+      StartAdding(operand, second, sum);
       Finish(sum);
       reader.Release(1 - kFirst);
       reader.NextStep();
@@ -222,7 +222,7 @@ struct KeyPass {
     Store(sum, kOfKeys ? kScale<kHeadDim> : 1, kOfKeys ? dk : dv, work, work.offset);
   }
 
-  static TEMPER_INLINE void Store(const Sums<kHeadDim>& sum, float factor, const Matrix& to,
+  static TEMPER_DEVICE void Store(const Accumulator<kHeadDim>& sum, float factor, const Matrix& to,
                                   const Work& work, int key) {
     StoreRows(sum, {{factor, factor}}, work.length - key, to, work.first + key,
               work.head * kHeadDim);

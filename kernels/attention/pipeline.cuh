@@ -1,24 +1,20 @@
-// The frame of all three attention kernels. Each multiprocessor runs one block, which claims work
+// The frame of all three attention kernels. Each SM runs one block, which claims work
 // from a schedule until none is left. A piece of work keeps one or two tiles resident, and streams
-// the tiles of the other side past them. One warp, the loader, drives the copy engine, and two
+// the tiles of the other side past them. One warp, the loader, drives TMA, and two
 // warpgroups compute.
 #ifndef TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
 #define TEMPER_KERNELS_ATTENTION_PIPELINE_CUH_
 
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "kernels/attention/schedule.h"
 #include "kernels/hopper/ring.cuh"
-#include "kernels/hopper/tensor_map.h"
+#include "kernels/hopper/tiles.cuh"
 
 namespace temper::kernels::attention {
 
 using namespace hopper;
 
 inline constexpr int kThreads = 3 * kWarpgroup;
-inline constexpr int kComputingWarps = 2 * kWarpgroup / kWarp;
+inline constexpr int kComputingWarps = 2 * kGroupWarps;
 
 // No length means that the schedule is used up.
 struct Work : Span {
@@ -37,18 +33,18 @@ struct Pipeline {
   Ring<kResidentSlots> resident_ring;
   Ring<kStreamedSlots> streamed_ring;
 
-  TEMPER_INLINE void Init() {
+  TEMPER_DEVICE void Init() {
     resident_ring.Init(kWarp, kComputingWarps * kWarp);
     streamed_ring.Init(kWarp, kComputingWarps * kWarp);
   }
 
   class Loader {
    public:
-    TEMPER_INLINE Loader(Pipeline& pipeline, const CUtensorMap* resident_maps)
+    TEMPER_DEVICE Loader(Pipeline& pipeline, const CUtensorMap* resident_maps)
         : p_(pipeline), resident_maps_(resident_maps) {}
 
     // Each block claims once more than it works, and the last claim of all resets the counter.
-    TEMPER_INLINE Work Claim(const Schedule& schedule) const {
+    TEMPER_DEVICE Work Claim(const Schedule& schedule) const {
       const uint32_t last = schedule.size + gridDim.x - 1;
       const uint32_t index = Uniform(FirstLane() ? atomicInc(schedule.counter, last) : 0);
       if (index >= schedule.size) return {};
@@ -56,45 +52,41 @@ struct Pipeline {
                          static_cast<int32_t>(index % schedule.heads)};
       // The tiles must wait for the current work's to be released, but can come as far as L2.
       for (int t = 0; t < kResidentTiles && kResidentSlots == 1 && FirstLane(); ++t) {
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(resident_maps_ + t, 0, work.first + work.offset,
-                                               work.head * kPanels);
+        PrefetchBox(resident_maps_[t], {0, work.first + work.offset, work.head * kPanels});
       }
       return work;
     }
 
     // Hands the work, or the news that there is none, to the warpgroups.
-    TEMPER_INLINE void Announce(const Work& work) {
+    TEMPER_DEVICE void Announce(const Work& work) {
       const uint32_t slot = works_ % kResidentSlots;
-      p_.resident_ring.WaitUntilEmpty(works_);
+      p_.resident_ring.empty.WaitForPrevious(works_);
       if (FirstLane()) p_.works[slot] = work;
       p_.resident_ring.Fill(works_++, work.length > 0 ? sizeof(p_.resident[0]) : 0);
       for (int t = 0; t < kResidentTiles && work.length > 0; ++t) {
         Copy(resident_maps_[t], work.first + work.offset, work.head, &p_.resident[slot][t],
-             p_.resident_ring.full[slot]);
+             p_.resident_ring.full.barrier(slot));
       }
     }
 
     // Returns the next streamed tile's slot once it is free.
-    TEMPER_INLINE uint32_t WaitForSlot() {
-      p_.streamed_ring.WaitUntilEmpty(tiles_);
+    TEMPER_DEVICE uint32_t WaitForSlot() {
+      p_.streamed_ring.empty.WaitForPrevious(tiles_);
       return tiles_ % kStreamedSlots;
     }
 
-    TEMPER_INLINE void Stream(const CUtensorMap& map, int row, int head) {
+    TEMPER_DEVICE void Stream(const CUtensorMap& map, int row, int head) {
       const uint32_t slot = WaitForSlot();
       p_.streamed_ring.Fill(tiles_++, sizeof(Streamed));
-      Copy(map, row, head, &p_.streamed[slot], p_.streamed_ring.full[slot]);
+      Copy(map, row, head, &p_.streamed[slot], p_.streamed_ring.full.barrier(slot));
     }
 
    private:
     static constexpr int kPanels = kHeadDim / kPanelCols;
 
-    static TEMPER_INLINE void Copy(const CUtensorMap& map, int row, int head, void* tile,
-                                   cutlass::arch::ClusterTransactionBarrier& barrier) {
-      if (!FirstLane()) return;
-      cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
-                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   tile, 0, row, head * kPanels);
+    static TEMPER_DEVICE void Copy(const CUtensorMap& map, int row, int head, void* tile,
+                                   uint64_t& barrier) {
+      if (FirstLane()) LoadBox(tile, map, int3{0, row, head * kPanels}, barrier);
     }
 
     Pipeline& p_;
@@ -104,45 +96,45 @@ struct Pipeline {
   };
 
   // A warpgroup's view. A step is two streamed tiles. The warpgroups take turns to start a step's
-  // products, so that one's exponentials run while the other's products do.
+  // GEMMs, so that one's exponentials run while the other's GEMMs do.
   class Reader {
    public:
-    TEMPER_INLINE Reader(Pipeline& pipeline, int group) : p_(pipeline), group_(group) {
+    TEMPER_DEVICE Reader(Pipeline& pipeline, int group) : p_(pipeline), group_(group) {
       if (group == 1) PassTurn();
     }
-    TEMPER_INLINE ~Reader() {
+    TEMPER_DEVICE ~Reader() {
       if (group_ == 0) TakeTurn();
     }
 
-    TEMPER_INLINE Work NextWork() {
-      p_.resident_ring.WaitUntilFull(works_);
+    TEMPER_DEVICE Work NextWork() {
+      p_.resident_ring.full.Wait(works_);
       const Work w = p_.works[works_ % kResidentSlots];
       return {{Uniform(w.first), Uniform(w.length), Uniform(w.offset)}, Uniform(w.head)};
     }
-    TEMPER_INLINE const Resident& resident(int tile) const {
+    TEMPER_DEVICE const Resident& resident(int tile) const {
       return p_.resident[works_ % kResidentSlots][tile];
     }
-    TEMPER_INLINE void ReleaseResident() { p_.resident_ring.Release(works_++); }
+    TEMPER_DEVICE void ReleaseResident() { p_.resident_ring.empty.Arrive(works_++); }
 
     // Tiles count from the current step's first.
-    TEMPER_INLINE uint32_t slot(int tile) const { return (tiles_ + tile) % kStreamedSlots; }
-    TEMPER_INLINE const Streamed& WaitFor(int tile) {
-      p_.streamed_ring.WaitUntilFull(tiles_ + tile);
+    TEMPER_DEVICE uint32_t slot(int tile) const { return (tiles_ + tile) % kStreamedSlots; }
+    TEMPER_DEVICE const Streamed& WaitFor(int tile) {
+      p_.streamed_ring.full.Wait(tiles_ + tile);
       return streamed(tile);
     }
-    TEMPER_INLINE const Streamed& streamed(int tile) const { return p_.streamed[slot(tile)]; }
-    TEMPER_INLINE void Release(int tile) { p_.streamed_ring.Release(tiles_ + tile); }
-    TEMPER_INLINE void NextStep() { tiles_ += 2; }
+    TEMPER_DEVICE const Streamed& streamed(int tile) const { return p_.streamed[slot(tile)]; }
+    TEMPER_DEVICE void Release(int tile) { p_.streamed_ring.empty.Arrive(tiles_ + tile); }
+    TEMPER_DEVICE void NextStep() { tiles_ += 2; }
 
-    TEMPER_INLINE void TakeTurn() const {
-      cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, static_cast<uint32_t>(group_));
+    TEMPER_DEVICE void TakeTurn() const {
+      SyncNamed(2 * kWarpgroup, static_cast<uint32_t>(group_));
     }
-    TEMPER_INLINE void PassTurn() const {
-      cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, static_cast<uint32_t>(1 - group_));
+    TEMPER_DEVICE void PassTurn() const {
+      ArriveNamed(2 * kWarpgroup, static_cast<uint32_t>(1 - group_));
     }
 
     // For a step in which only the other warpgroup has anything to do.
-    TEMPER_INLINE void SkipStep() {
+    TEMPER_DEVICE void SkipStep() {
       TakeTurn();
       PassTurn();
       for (int tile = 0; tile < 2; ++tile) {
@@ -163,22 +155,23 @@ struct Pipeline {
 // A Pass is a kernel's arguments, with its Shared memory, its Load and its Compute. One that
 // does not need the results of the kernel before it starts as that kernel's blocks end.
 template <typename Pass>
-__global__ void __launch_bounds__(kThreads, 1) AttentionKernel(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads, 1)
+    AttentionKernel(const TEMPER_GRID_CONSTANT Pass pass) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   if (threadIdx.x == 0) {
     shared.Init();
-    cutlass::arch::fence_barrier_init();
+    FenceBarrierInits();
   }
   __syncthreads();
   if (Pass::kNeedsPrevious) FollowPrevious();
   const int warp = Uniform(threadIdx.x / kWarp);
-  if (warp < kWarpgroup / kWarp) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+  if (warp < kGroupWarps) {
+    ShrinkRegisters<40>();
     if (warp == 0) pass.Load(shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    pass.Compute(shared, warp / (kWarpgroup / kWarp) - 1);
+    GrowRegisters<232>();
+    pass.Compute(shared, warp / kGroupWarps - 1);
   }
 }
 

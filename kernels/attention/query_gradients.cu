@@ -20,13 +20,13 @@ struct QueryPass {
   const float* means;
   Matrix dq;
 
-  TEMPER_INLINE void Load(Shared& shared) const {
+  TEMPER_DEVICE void Load(Shared& shared) const {
     LoadKeyBlocks<kKeys>(typename Shared::Loader(shared, q_dy), schedule, v_k, heads_per_key);
     // Whatever is queued next waits only for this kernel, so this one outlasts the keys' kernel.
     FollowPrevious();
   }
 
-  TEMPER_INLINE void Compute(Shared& shared, int group) const {
+  TEMPER_DEVICE void Compute(Shared& shared, int group) const {
     typename Shared::Reader reader(shared, group);
     for (Work work; (work = reader.NextWork()).length > 0;) {
       const int row = work.offset + group * kGroupRows;
@@ -37,14 +37,14 @@ struct QueryPass {
         reader.ReleaseResident();
         continue;
       }
-      Sums<kHeadDim> sum = {};
+      Accumulator<kHeadDim> sum = {};
       for (int block = 0; block < blocks; ++block) {
-        Sums<kKeys> scores, d_scores;
+        Accumulator<kKeys> scores, d_scores;
         const auto& values = reader.WaitFor(0);
         reader.TakeTurn();
-        StartProduct(reader.resident(1), group * kGroupRows, values, d_scores);
+        StartGemm(reader.resident(1), group * kGroupRows, values, d_scores);
         const auto& keys = reader.WaitFor(1);
-        StartProduct(reader.resident(0), group * kGroupRows, keys, scores);
+        StartGemm(reader.resident(0), group * kGroupRows, keys, scores);
         reader.PassTurn();
         Finish<1>(d_scores);
         reader.Release(0);
@@ -57,7 +57,7 @@ struct QueryPass {
           const float p = Exp2(fmaf(scores[i], kScale<kHeadDim> * kLog2E, -log_sum[HalfOf(i)]));
           d_scores[i] = p * (d_scores[i] - mean[HalfOf(i)]);
         }
-        Factor<kKeys> ds;
+        RegisterOperand<kKeys> ds;
         ds.Round(d_scores);
         StartAdding(ds, keys, sum);
         Finish(sum);
@@ -70,7 +70,7 @@ struct QueryPass {
   }
 
   // This thread's two elements of a [heads, tokens] matrix.
-  TEMPER_INLINE FloatArray<2> OfRows(const float* matrix, const Work& work, int row) const {
+  TEMPER_DEVICE FloatArray<2> OfRows(const float* matrix, const Work& work, int row) const {
     const float* example = matrix + work.head * dq.rows + work.first;
     return {{example[min(row + RowOf(0), work.length - 1)],
              example[min(row + RowOf(1), work.length - 1)]}};

@@ -11,13 +11,13 @@ namespace temper::kernels::attention {
 constexpr int KeyBlockRows(int head_dim) { return head_dim <= 128 ? 128 : 64; }
 
 template <int kBlockRows>
-TEMPER_INLINE int KeyBlocks(const Work& work) {
+TEMPER_DEVICE int KeyBlocks(const Work& work) {
   return (min(work.offset + kQueryTileRows, work.length) + kBlockRows - 1) / kBlockRows;
 }
 
 // Streams a tile of each of the two maps for each block of keys.
 template <int kBlockRows, typename Loader>
-TEMPER_INLINE void LoadKeyBlocks(Loader loader, const Schedule& schedule,
+TEMPER_DEVICE void LoadKeyBlocks(Loader loader, const Schedule& schedule,
                                  const CUtensorMap (&maps)[2], int heads_per_key) {
   for (Work work; (work = loader.Claim(schedule)).length > 0;) {
     const int last = KeyBlocks<kBlockRows>(work) - 1;
@@ -34,14 +34,14 @@ TEMPER_INLINE void LoadKeyBlocks(Loader loader, const Schedule& schedule,
 
 // Skips the blocks that the 64 queries from `row` on do not see, and returns how many are left.
 template <int kBlockRows, typename Reader>
-TEMPER_INLINE int SkipUnseenBlocks(Reader& reader, const Work& work, int row) {
+TEMPER_DEVICE int SkipUnseenBlocks(Reader& reader, const Work& work, int row) {
   const int seen = row < work.length ? row / kBlockRows + 1 : 0;
   for (int block = KeyBlocks<kBlockRows>(work); block > seen; --block) reader.SkipStep();
   return seen;
 }
 
 template <int kBlockRows>
-TEMPER_INLINE void MaskLaterKeys(Sums<kBlockRows>& scores, int row) {
+TEMPER_DEVICE void MaskLaterKeys(Accumulator<kBlockRows>& scores, int row) {
   Mask</*kAbove=*/true>(scores, row % kBlockRows);
 }
 

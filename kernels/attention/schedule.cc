@@ -12,7 +12,7 @@ namespace {
 using attention::Span;
 
 // These two affect only the balance.
-constexpr int64_t kMultiprocessors = 132;
+constexpr int64_t kSms = 132;
 constexpr int64_t kRowsWorthOfOverhead = 128;
 
 // Examples go one after another, so that each stays in the L2 cache while its tiles run. But a
@@ -37,7 +37,7 @@ AttentionTable Order(std::span<const int32_t> bounds, int rows, int heads, auto 
   int64_t total = 0;
   for (Entry& entry : entries) entry.start = std::exchange(total, total + entry.cost);
   std::ranges::stable_sort(entries, {}, [&](const Entry& entry) {
-    return std::min(entry.start, total - 2 * kMultiprocessors * entry.cost / heads);
+    return std::min(entry.start, total - 2 * kSms * entry.cost / heads);
   });
 
   AttentionTable table = {0};

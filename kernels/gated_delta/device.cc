@@ -10,7 +10,7 @@ Device CurrentDevice(cudaStream_t stream) {
   Check(cudaGetDevice(&index));
   Device device{.stream = stream};
   Check(cudaDeviceGetAttribute(&device.major, cudaDevAttrComputeCapabilityMajor, index));
-  Check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index));
+  Check(cudaDeviceGetAttribute(&device.sms, cudaDevAttrMultiProcessorCount, index));
   Check(
       cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
   return device;

@@ -8,7 +8,7 @@ namespace temper::kernels::gated_delta {
 struct Device {
   cudaStream_t stream;
   int major;  // Of its compute capability.
-  int multiprocessors;
+  int sms;
   int shared_bytes;  // The most for one block.
 };
 

@@ -356,7 +356,7 @@ void LaunchGradients(const Problem& problem, const Device& device) {
   static_assert(sizeof(Shared) + sizeof(Slice) <= kLeastSharedBytes);
   const int ring_size =
       std::min<int>(kMostSlices, (device.shared_bytes - sizeof(Shared)) / sizeof(Slice));
-  const int blocks = std::min(problem.tokens * problem.key_heads, device.multiprocessors);
+  const int blocks = std::min(problem.tokens * problem.key_heads, device.sms);
   Launch(GradientsKernel, blocks, kGradientThreads, sizeof(Shared) + ring_size * sizeof(Slice),
          device, problem, ring_size);
   LaunchGateSums(problem, device, &problem.counts->chunks);

@@ -53,7 +53,7 @@ TEMPER_DEVICE Item FindItem(const Problem& p, int chunks, unsigned index) {
 }
 
 // Column 0 has the most work. It moves from warp to warp with the head, and with the blocks that
-// share a multiprocessor.
+// share an SM.
 TEMPER_DEVICE int OwnColumn(int member) {
   return (Warp() + member + BlockIndex() * kResidentBlocks / BlockCount()) % kChunkBlocks;
 }
@@ -321,8 +321,7 @@ TEMPER_KERNEL(kThreads, kResidentBlocks) void PrepareKernel(Problem p) {
 }  // namespace
 
 void LaunchPrepare(const Problem& problem, const Device& device) {
-  const int blocks =
-      std::min(problem.tokens * problem.key_heads, kResidentBlocks * device.multiprocessors);
+  const int blocks = std::min(problem.tokens * problem.key_heads, kResidentBlocks * device.sms);
   Launch(PrepareKernel, blocks, kThreads, sizeof(Shared), device, problem);
 }
 

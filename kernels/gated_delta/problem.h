@@ -66,7 +66,7 @@ struct alignas(16) GateRow {
 struct alignas(16) InverseNorms {
   float query;
   float key;
-  float padding[2];  // To the least that the copy engine moves.
+  float padding[2];  // To the least that TMA moves.
 };
 
 struct alignas(8) GateSums {

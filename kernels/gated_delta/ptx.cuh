@@ -1,5 +1,5 @@
-// Everything that the kernels take from CUDA. The tests have a header of the same name, which runs
-// the same kernels on the CPU.
+// What the kernels take from CUDA on every GPU. The tests have a header of the same name, which
+// runs the same kernels on the CPU.
 #ifndef TEMPER_KERNELS_GATED_DELTA_PTX_CUH_
 #define TEMPER_KERNELS_GATED_DELTA_PTX_CUH_
 
@@ -8,7 +8,6 @@
 #include "kernels/device.cuh"
 #include "kernels/gated_delta/device.h"
 
-#define TEMPER_DEVICE __device__ __forceinline__
 #define TEMPER_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
 
 namespace temper::kernels::gated_delta {
@@ -26,17 +25,12 @@ TEMPER_DEVICE int ThreadIndex() { return threadIdx.x; }
 TEMPER_DEVICE int BlockIndex() { return blockIdx.x; }
 TEMPER_DEVICE int BlockCount() { return gridDim.x; }
 TEMPER_DEVICE void SyncBlock() { __syncthreads(); }
-TEMPER_DEVICE void SyncWarp() { __syncwarp(); }
 TEMPER_DEVICE float Shuffle(float x, int lane) { return __shfl_sync(~0U, x, lane); }
 TEMPER_DEVICE float ShuffleXor(float x, int mask) { return __shfl_xor_sync(~0U, x, mask); }
 
 TEMPER_DEVICE char* SharedMemory() {
   extern __shared__ __align__(1024) char shared_memory[];
   return shared_memory;
-}
-
-TEMPER_DEVICE uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 // Starts a copy from global to shared memory. Unless `valid`, it reads nothing and writes zeros.

@@ -2,36 +2,72 @@
 #ifndef TEMPER_KERNELS_HOPPER_RING_CUH_
 #define TEMPER_KERNELS_HOPPER_RING_CUH_
 
-#include <cutlass/arch/barrier.h>
+#include <cstdint>
 
-#include "kernels/hopper/tiles.cuh"
+#include "kernels/hopper/ptx.cuh"
 
 namespace temper::kernels::hopper {
 
-TEMPER_INLINE bool FirstLane() { return threadIdx.x % kWarp == 0; }
-// Tells the compiler that a value is the same across the warp.
-TEMPER_INLINE int Uniform(int x) { return __shfl_sync(kWholeWarp, x, 0); }
+enum class Waiting : uint8_t { kSleep, kPoll };
 
-// The barriers of a ring of buffers, whose uses are numbered from 0. Whole warps call these, and
-// every lane arrives, since racecheck does not follow one lane's arrival for its warp.
-template <int kSlots>
-struct Ring {
-  cutlass::arch::ClusterTransactionBarrier full[kSlots];
-  cutlass::arch::ClusterBarrier empty[kSlots];
+// Something that happens once a step, when some threads have arrived and their TMA loads have
+// landed. Steps are numbered from 0 in each block, and take the slots in turn. A slot's step must
+// be waited for before its next can happen.
+//
+// Every lane of a warp arrives. One could arrive for all, but is no faster, and compute-sanitizer
+// would report races.
+template <int kSlots = 1, Waiting kWaiting = Waiting::kSleep>
+class Event {
+ public:
+  TEMPER_DEVICE void Init(int threads) {
+    for (uint64_t& barrier : barriers_) InitBarrier(barrier, threads);
+  }
 
-  TEMPER_INLINE void Init(int filling_threads, int reading_threads) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(filling_threads);
-      empty[slot].init(reading_threads);
+  TEMPER_DEVICE void Arrive(uint32_t n) { ArriveAt(barrier(n)); }
+  // For a warp whose lanes may have parted.
+  TEMPER_DEVICE void ArriveTogether(uint32_t n) {
+    SyncWarp();
+    Arrive(n);
+  }
+  // For what wgmma or TMA will read.
+  TEMPER_DEVICE void ArriveWithStores(uint32_t n) {
+    FenceSharedStores();
+    ArriveTogether(n);
+  }
+
+  TEMPER_DEVICE void Wait(uint32_t n) { WaitFor(barrier(n), n / kSlots % 2); }
+  // For the step that last used step n's slot, if there is one.
+  TEMPER_DEVICE void WaitForPrevious(uint32_t n) { WaitFor(barrier(n), n / kSlots % 2 ^ 1); }
+
+  TEMPER_DEVICE uint64_t& barrier(uint32_t n) { return barriers_[n % kSlots]; }
+
+ private:
+  static TEMPER_DEVICE void WaitFor(uint64_t& barrier, int parity) {
+    if constexpr (kWaiting == Waiting::kSleep) {
+      SleepUntilPhase(barrier, parity);
+    } else {
+      WaitForPhase(barrier, parity);
     }
   }
-  TEMPER_INLINE void WaitUntilEmpty(uint32_t n) { empty[n % kSlots].wait(n / kSlots % 2 ^ 1); }
-  TEMPER_INLINE void WaitUntilFull(uint32_t n) { full[n % kSlots].wait(n / kSlots % 2); }
-  // The slot is full once `bytes` more have arrived from the copy engine.
-  TEMPER_INLINE void Fill(uint32_t n, int bytes = 0) {
-    full[n % kSlots].arrive_and_expect_tx(FirstLane() ? bytes : 0);
+
+  uint64_t barriers_[kSlots];
+};
+
+// The two events of a ring of buffers.
+template <int kSlots = 1, Waiting kWaiting = Waiting::kSleep>
+struct Ring {
+  Event<kSlots, kWaiting> full;
+  Event<kSlots, kWaiting> empty;
+
+  TEMPER_DEVICE void Init(int writing_threads, int reading_threads) {
+    full.Init(writing_threads);
+    empty.Init(reading_threads);
   }
-  TEMPER_INLINE void Release(uint32_t n) { empty[n % kSlots].arrive(); }
+
+  // For a whole warp. The slot is full once `bytes` more have arrived by TMA.
+  TEMPER_DEVICE void Fill(uint32_t n, int bytes = 0) {
+    ArriveExpecting(full.barrier(n), FirstLane() ? bytes : 0);
+  }
 };
 
 }  // namespace temper::kernels::hopper

@@ -1,6 +1,7 @@
 #include "kernels/hopper/tensor_map.h"
 
 #include <array>
+#include <bit>
 #include <stdexcept>
 #include <string>
 
@@ -15,8 +16,6 @@ decltype(&cuTensorMapEncodeTiled) FindEncoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-constexpr int kPanel = 64;
-
 }  // namespace
 
 CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> outer) {
@@ -24,7 +23,7 @@ CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> o
   constexpr int kMaxRank = 3;
   std::array<cuuint64_t, kMaxRank> sizes = {static_cast<cuuint64_t>(columns)};
   std::array<cuuint64_t, kMaxRank - 1> strides = {};
-  std::array<cuuint32_t, kMaxRank> box = {kPanel};
+  std::array<cuuint32_t, kMaxRank> box = {kPanelCols};
   const std::array<cuuint32_t, kMaxRank> steps = {1, 1, 1};
   cuuint32_t rank = 1;
   for (const Axis& axis : outer) {
@@ -46,12 +45,20 @@ CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> o
 }
 
 CUtensorMap TileMap(const Matrix& m, int rows, int head_dim) {
-  return TensorMap(m.data, kPanel,
-                   {{m.rows, m.stride, rows}, {m.cols / kPanel, kPanel, head_dim / kPanel}});
+  return TensorMap(
+      m.data, kPanelCols,
+      {{m.rows, m.stride, rows}, {m.cols / kPanelCols, kPanelCols, head_dim / kPanelCols}});
 }
 
 CUtensorMap PanelMap(const Matrix& m, int rows) {
   return TensorMap(m.data, m.cols, {{m.rows, m.stride, rows}});
+}
+
+CUtensorMap RunMap(const Matrix& m, int most) {
+  // No run reaches the rows before the matrix.
+  void* origin =
+      std::bit_cast<void*>(reinterpret_cast<uintptr_t>(m.data) - most * m.stride * sizeof(*m.data));
+  return TensorMap(origin, m.cols, {{most, m.stride, most}, {m.rows + 1, m.stride, 1}});
 }
 
 }  // namespace temper::kernels::hopper

@@ -10,6 +10,9 @@
 
 namespace temper::kernels::hopper {
 
+// A box is this many columns of bf16, the widest that TMA swizzles.
+inline constexpr int kPanelCols = 64;
+
 struct Axis {
   int64_t size;
   int64_t stride;  // In elements.
@@ -19,13 +22,18 @@ struct Axis {
 // For bf16 with one or two axes outside the columns. A copy takes 64 columns, and swizzles them.
 CUtensorMap TensorMap(void* data, int64_t columns, std::initializer_list<Axis> outer);
 
-// Lets the copy engine fetch `rows` rows of one head as a SharedTile, from the coordinates
+// Lets TMA fetch `rows` rows of one head as a SharedTile, from the coordinates
 // (0, row, the head's first column / 64). Rows past the matrix read as zeros.
 CUtensorMap TileMap(const Matrix& m, int rows, int head_dim);
 
 // The same for one panel, 128 bytes wide, from the coordinates (column, row). The matrix may have
 // any width, and reads as zeros past it.
 CUtensorMap PanelMap(const Matrix& m, int rows);
+
+// The same for a run of up to `most` rows, from the coordinates (column, most - the run's length,
+// the row after the run). The last two both step by a row, and the middle one ends at `most`. So
+// rows past the run are out of bounds, wherever it lies: they read as zeros, and are not written.
+CUtensorMap RunMap(const Matrix& m, int most);
 
 }  // namespace temper::kernels::hopper
 

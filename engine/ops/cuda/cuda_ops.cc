@@ -36,7 +36,7 @@ class CudaOps final : public Ops {
         choice_(choice),
         stream_(stream),
         workspace_(layout.workspace.In(scratch)),
-        partials_{workspace_.as<float>(), Products::kWorkspaceBytes / SizeOf(DType::kF32)},
+        partials_{workspace_.as<float>(), CublasLt::kWorkspaceBytes / SizeOf(DType::kF32)},
         frequencies_(layout.frequencies.In(scratch)),
         search_(layout.search.In(scratch)),
         uploader_(layout.tables.In(scratch), stream),

@@ -20,8 +20,8 @@ namespace {
 constexpr int64_t kExamplePadding = 128;
 // A pack of up to this many examples is one group.
 constexpr int64_t kExamplesInFullGroup = 16;
-// The deterministic pass keeps more copies of dq the more multiprocessors there are.
-constexpr int64_t kMostMultiprocessors = 192;
+// The deterministic pass keeps more copies of dq the more SMs there are.
+constexpr int64_t kMostSms = 192;
 // The allocator's unit. Tensors of up to half of it come from blocks of their own, one unit each.
 constexpr int64_t kUnit = 2 << 20;
 constexpr int kSmallBlocks = 6;
@@ -32,7 +32,7 @@ int64_t MaxPaddedRows(const OpsShape& shape) {
 
 // The tensors of a backward pass, which outweigh those of a forward pass.
 int64_t LargeBlockBytes(const OpsShape& shape, bool deterministic) {
-  const int64_t copies = deterministic ? CeilDiv(kMostMultiprocessors, shape.heads) : 1;
+  const int64_t copies = deterministic ? CeilDiv(kMostSms, shape.heads) : 1;
   const int64_t padded_dim = RoundUp(shape.head_dim, shape.head_dim <= 128 ? 32 : 64);
   const int64_t sums = MaxPaddedRows(shape) * shape.heads * (copies * padded_dim + 1) * 4;
   const int64_t like_q = shape.max_tokens * shape.query_width() * 2;

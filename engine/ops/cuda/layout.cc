@@ -45,11 +45,11 @@ int64_t DeltaScratchBytes(const OpsShape& shape, bool hopper) {
 
 void CheckFp8Shape(const OpsShape& shape) {
   constexpr const char* kField = "training.precision";
-  Need("FP8 products", "token count", shape.max_tokens, kFp8Multiple, kMaxTokens,
+  Need("FP8 GEMMs", "token count", shape.max_tokens, kFp8Multiple, kMaxTokens,
        "training.tokens_per_micro_batch");
-  Need("FP8 products", "hidden size", shape.hidden, kFp8Multiple, kMaxWidth, kField);
-  Need("FP8 products", "intermediate size", shape.intermediate, kFp8Multiple, kMaxWidth, kField);
-  Need("FP8 products", "head size", shape.head_dim, kFp8Multiple, kernels::kMaxHeadDim, kField);
+  Need("FP8 GEMMs", "hidden size", shape.hidden, kFp8Multiple, kMaxWidth, kField);
+  Need("FP8 GEMMs", "intermediate size", shape.intermediate, kFp8Multiple, kMaxWidth, kField);
+  Need("FP8 GEMMs", "head size", shape.head_dim, kFp8Multiple, kernels::kMaxHeadDim, kField);
   if (!HasDelta(shape)) return;
   Need("the FP8 gated norm", "head size", shape.value_dim, kernels::fp8::kGatedNormDim,
        kernels::fp8::kGatedNormDim, kField);

@@ -28,9 +28,9 @@ struct ScratchLayout {
   Part workspace;    // Each operation's in turn, since they run on one stream.
   Part tables;       // The current pack's.
   Part frequencies;  // Rotary's.
-  Part bias;         // The running product's, rounded to bf16.
+  Part bias;         // The running GEMM's, rounded to bf16.
   Part search;       // For the running FP8 kernel's scales.
-  Part counter;      // Of the running product's tiles.
+  Part counter;      // Of the running GEMM's tiles.
   int64_t bytes = 0;
 };
 

@@ -1,4 +1,4 @@
-// Hopper's FP8 products need both factors stored with the summed index along their rows. The
+// Hopper's FP8 GEMMs need both operands stored with the summed index along their rows. The
 // forward pass has them so; the backward pass needs transposes.
 #include "engine/ops/cuda/linear.h"
 
@@ -15,7 +15,7 @@ constexpr int64_t kAlignment = 256;
 constexpr int64_t kHeadRowMultiple = 256;
 constexpr int64_t kMostHeadRows = 8192;
 
-Product InFp8(Tensor left, const Operand& of_left, Tensor right, const Operand& of_right) {
+Gemm InFp8(Tensor left, const Operand& of_left, Tensor right, const Operand& of_right) {
   return {.left = left,
           .right = right,
           .right_transposed = true,
@@ -40,19 +40,19 @@ int64_t LinearOps::WidestOutput(const OpsShape& shape) {
 }
 
 int64_t LinearOps::WorkspaceBytes(const OpsShape& shape) {
-  // One side of every product is the hidden size.
+  // One side of every GEMM is the hidden size.
   const int64_t weight = WidestOutput(shape) * shape.hidden;
   const int64_t activations = (WidestOutput(shape) + shape.hidden) * shape.max_tokens;
   const int64_t transposes = shape.fp8 ? std::max(weight, activations) + 2 * kAlignment : 0;
   const int64_t head_rows = std::min(RoundUp(shape.max_tokens, kHeadRowMultiple), kMostHeadRows);
-  return Products::kWorkspaceBytes + std::max(transposes, HeadBytes(head_rows, shape.vocab));
+  return CublasLt::kWorkspaceBytes + std::max(transposes, HeadBytes(head_rows, shape.vocab));
 }
 
 LinearOps::LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream)
-    : spare_(workspace.Cols(Products::kWorkspaceBytes, workspace.cols - Products::kWorkspaceBytes)),
+    : spare_(workspace.Cols(CublasLt::kWorkspaceBytes, workspace.cols - CublasLt::kWorkspaceBytes)),
       bias_(bias),
       queue_{counter.as<uint32_t>(), stream},
-      products_(workspace.data, stream) {
+      library_(workspace.data, stream) {
   if (!counter.empty()) Check(cudaMemsetAsync(counter.data, 0, counter.bytes(), stream));
 }
 
@@ -68,13 +68,13 @@ void LinearOps::Forward(const Operand& x, const Operand& weight, Tensor bias, Te
   Require(bias.size() <= bias_.size(), "a bias no wider than a layer's widest projection");
   kernels::RoundToBf16(AsFloats(bias), bias.size(), bias_.as<uint16_t>(), queue_.stream);
   CheckLaunch();
-  Product product = x.has_fp8() && weight.has_fp8()
-                        ? InFp8(x.fp8, x, weight.fp8, weight)
-                        : Product{.left = x.plain, .right = weight.plain, .right_transposed = true};
-  product.addend = residual;
-  product.bias = bias.empty() ? nullptr : bias_.data;
-  product.out = y;
-  products_.Run(product);
+  Gemm gemm = x.has_fp8() && weight.has_fp8()
+                  ? InFp8(x.fp8, x, weight.fp8, weight)
+                  : Gemm{.left = x.plain, .right = weight.plain, .right_transposed = true};
+  gemm.addend = residual;
+  gemm.bias = bias.empty() ? nullptr : bias_.data;
+  gemm.out = y;
+  library_.Run(gemm);
 }
 
 void LinearOps::BackwardInput(const Operand& dy, const Operand& weight, Write write, Tensor dx) {
@@ -86,22 +86,21 @@ void LinearOps::BackwardInput(const Operand& dy, const Operand& weight, Write wr
     return CheckLaunch();
   }
   Tensor room = spare_;
-  Product product = dy.has_fp8() && weight.has_fp8()
-                        ? InFp8(dy.fp8, dy, Transposed(weight, room), weight)
-                        : Product{.left = dy.plain, .right = weight.plain};
-  if (write == Write::kAdd) product.addend = dx;
-  product.out = dx;
-  products_.Run(product);
+  Gemm gemm = dy.has_fp8() && weight.has_fp8() ? InFp8(dy.fp8, dy, Transposed(weight, room), weight)
+                                               : Gemm{.left = dy.plain, .right = weight.plain};
+  if (write == Write::kAdd) gemm.addend = dx;
+  gemm.out = dx;
+  library_.Run(gemm);
 }
 
 void LinearOps::BackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight) {
   Tensor room = spare_;
-  Product product = dy.has_fp8() && x.has_fp8()
-                        ? InFp8(Transposed(dy, room), dy, Transposed(x, room), x)
-                        : Product{.left = dy.plain, .left_transposed = true, .right = x.plain};
-  if (write == Write::kAdd) product.addend = d_weight;
-  product.out = d_weight;
-  products_.Run(product);
+  Gemm gemm = dy.has_fp8() && x.has_fp8()
+                  ? InFp8(Transposed(dy, room), dy, Transposed(x, room), x)
+                  : Gemm{.left = dy.plain, .left_transposed = true, .right = x.plain};
+  if (write == Write::kAdd) gemm.addend = d_weight;
+  gemm.out = d_weight;
+  library_.Run(gemm);
 }
 
 bool LinearOps::TrySwiGlu(const Operand& x, const Operand& weight, const Operand& gate_up,
@@ -157,13 +156,13 @@ bool LinearOps::OwnKernelTakes(const Operand& left, const Operand& weight,
   };
   return queue_.counter != nullptr && !(left.has_fp8() && weight.has_fp8()) && !out.has_fp8() &&
          left.rows() == out.rows() && whole_vectors(left) && whole_vectors(weight) &&
-         whole_vectors(out) && kernels::ProductSuitsKernels(out.rows(), out.cols(), left.cols());
+         whole_vectors(out) && kernels::GemmSuitsKernels(out.rows(), out.cols(), left.cols());
 }
 
 Tensor LinearOps::Transposed(const Operand& x, Tensor& room) const {
   if (!x.transposed.empty()) return x.transposed;
   const int64_t bytes = RoundUp(x.fp8.bytes(), kAlignment);
-  Require(bytes <= room.cols, "OpsShape::fp8, and factors no larger than a layer's");
+  Require(bytes <= room.cols, "OpsShape::fp8, and operands no larger than a layer's");
   const Tensor made = Tensor::Matrix(room.data, x.fp8.dtype, x.fp8.cols, x.fp8.rows);
   room = room.Cols(bytes, room.cols - bytes);
   kernels::fp8::Transpose(AsForms({{}, x.fp8, made, x.scale}, x.fp8.dtype), queue_.stream);

@@ -6,20 +6,20 @@
 #include <cstdint>
 #include <span>
 
-#include "engine/ops/cuda/products.h"
+#include "engine/ops/cuda/gemm.h"
 #include "engine/ops/ops.h"
-#include "kernels/products/head.h"
+#include "kernels/gemm/head.h"
 
 namespace temper::engine::cuda_ops {
 
-// The three products of a linear layer, as ops.h defines them, in bf16 or FP8. Not thread-safe.
+// The three GEMMs of a linear layer, as ops.h defines them, in bf16 or FP8. Not thread-safe.
 class LinearOps {
  public:
   static int64_t WorkspaceBytes(const OpsShape& shape);
   static int64_t WidestOutput(const OpsShape& shape);
 
   // The first two hold nothing between calls. `bias` is bf16, of WidestOutput elements. `counter`
-  // is one int32 for Hopper's kernels; without it, every product goes to cuBLASLt.
+  // is one int32 for Hopper's kernels; without it, every GEMM goes to cuBLASLt.
   LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream);
 
   void Forward(const Operand& x, const Operand& weight, Tensor bias, Tensor residual, Tensor y);
@@ -34,15 +34,15 @@ class LinearOps {
                    Tensor logits, Tensor losses, Write write, Tensor d_weight);
 
  private:
-  // Whether Hopper's kernels take the product of `left` and `weight` that gives `out`.
+  // Whether Hopper's kernels take the GEMM of `left` and `weight` that gives `out`.
   bool OwnKernelTakes(const Operand& left, const Operand& weight, const Operand& out) const;
   // x's FP8 transpose. If x has none, it is made at the start of `room`, which shrinks.
   Tensor Transposed(const Operand& x, Tensor& room) const;
 
   Tensor spare_;  // The workspace that cuBLASLt leaves alone.
   Tensor bias_;
-  kernels::ProductQueue queue_;
-  Products products_;
+  kernels::GemmQueue queue_;
+  CublasLt library_;
 };
 
 }  // namespace temper::engine::cuda_ops

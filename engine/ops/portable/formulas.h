@@ -20,7 +20,7 @@ at::Tensor NormAndRotate(const OpsShape& shape, const at::Tensor& x, const at::T
 at::Tensor GatedRmsNorm(const OpsShape& shape, const at::Tensor& x, const at::Tensor& gate,
                         const at::Tensor& weight);
 
-// A Operand's scale for its largest magnitude.
+// An Operand's scale for its largest magnitude.
 double Fp8Scale(double largest, DType type);
 
 // These take one example, in the layouts of ops.h.

@@ -288,7 +288,7 @@ class PortableOps final : public Ops {
     return at::tensor(values).to(device_, at::kLong);
   }
 
-  // x as its product with `other` sees it.
+  // x as its GEMM with `other` sees it.
   at::Tensor ReadFor(const Operand& x, const Operand& other) const {
     if (!x.has_fp8() || !other.has_fp8()) return Read(x.plain);
     return (x.fp8.empty() ? Read(x.transposed).t() : Read(x.fp8)) * Read(x.scale);

@@ -53,13 +53,13 @@ TEMPER_DEVICE void Load(const Arguments& maps, BackwardShared& shared) {
 TEMPER_DEVICE void StoreValueGradients(const Arguments& maps, BackwardShared& shared) {
   for (uint32_t n = 0; Work(shared, n).Wait(); ++n) {
     const int3 place = ValuePlace(maps.problem, Work(shared, n).rows.step);
-    shared.stage_ring.empty.Arrive(n);
+    shared.stage_ring.empty.ArriveTogether(n);
     shared.scanned.Wait(n);
     if (Lane() == 0) {
       StoreTile(maps.d_qkv, place, shared.dv);
       WaitForStoresToLeave();
     }
-    shared.drained.Arrive(n);
+    shared.drained.ArriveTogether(n);
   }
 }
 
@@ -77,7 +77,7 @@ TEMPER_DEVICE void StoreKeyGradients(const Arguments& maps, BackwardShared& shar
       StoreTile(maps.d_qkv, QueryPlace(step), work.tiles.q, member > 0);
       WaitForStoresToLeave();
     }
-    shared.stage_ring.empty.Arrive(n);
+    shared.stage_ring.empty.ArriveTogether(n);
     if (Lane() == 0 && member + 1 < p.group) PublishStores(progress, step.number + 1);
   }
 }
@@ -103,8 +103,8 @@ TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
       dv_dot_u[k] = -terms.diagonal[token] / (rows.norms[token].key * rows.norms[token].key);
     }
     WriteGateGradients(p, step.start, step.length, step.head, rows.gates, pairs, dv_dot_u, sums);
-    shared.drained.Arrive(n);
-    shared.stage_ring.empty.Arrive(n);
+    shared.drained.ArriveTogether(n);
+    shared.stage_ring.empty.ArriveTogether(n);
     if (step.remaining == 0) {
       StoreGateSums(p, step.head, step.ticket / p.value_heads, sums);
       sums = {};
@@ -136,15 +136,15 @@ void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
   BackwardShared& shared = *reinterpret_cast<BackwardShared*>(SharedMemory());
   if (ThreadIndex() == 0) {
     // The warpgroups are done with a stage before the three other readers are.
-    shared.stage_ring.Init(1, 3);
-    shared.triangle_ring.Init(1, kComputingWarps);
-    shared.u_ring.Init(1, kComputingWarps);
-    shared.state_ring.Init(1, kComputingWarps);
-    shared.scanned.Init(kComputingWarps);
-    shared.drained.Init(2);
-    shared.paired.Init(kGroupWarps);
-    shared.multiplied.Init(kComputingWarps);
-    shared.finished.Init(kComputingWarps);
+    shared.stage_ring.Init(kLanes, 3 * kLanes);
+    shared.triangle_ring.Init(kLanes, kComputingThreads);
+    shared.u_ring.Init(kLanes, kComputingThreads);
+    shared.state_ring.Init(kLanes, kComputingThreads);
+    shared.scanned.Init(kComputingThreads);
+    shared.drained.Init(2 * kLanes);
+    shared.paired.Init(kWarpgroup);
+    shared.multiplied.Init(kComputingThreads);
+    shared.finished.Init(kComputingThreads);
     FenceSharedStores();
   }
   SyncBlock();

@@ -102,7 +102,7 @@ TEMPER_DEVICE void FormTriangles(const Work& work, ChunkSums& a, ChunkSums& b) {
   const InverseNorms norms[2] = {work.rows.norms[Token(0)], work.rows.norms[Token(1)]};
 
   Finish<0>(a, b);
-  shared.u_ring.empty.Arrive(work.n);
+  shared.u_ring.empty.ArriveTogether(work.n);
   float diagonal[2] = {};
 #pragma unroll
   for (int j = 0; j < kChunkBlocks; ++j) {
@@ -177,8 +177,8 @@ TEMPER_DEVICE void QueryGradients(const Work& work) {
                             work.rows.factors[Token(1)].query_read};
 
   Finish<0>(dy_state, dq);
-  shared.state_ring.empty.Arrive(work.n);
-  shared.multiplied.Arrive(work.n);
+  shared.state_ring.empty.ArriveTogether(work.n);
+  shared.multiplied.ArriveTogether(work.n);
   RowDots state_reads;
   HeadSums q;
 #pragma unroll
@@ -197,18 +197,17 @@ TEMPER_DEVICE void QueryGradients(const Work& work) {
 
 // Notes S . dS. Any order of the elements will do.
 TEMPER_DEVICE void DotStates(const Work& work) {
-  constexpr int kGroupThreads = kGroupWarps * 32;
-  const int thread = ThreadIndex() % kGroupThreads;
+  const int thread = ThreadIndex() % kWarpgroup;
   const auto piece = [&](const SharedState& state, int n) {
     const uint4 bits = reinterpret_cast<const uint4*>(&state)[n + thread];
     return Widen(Bf16Block{{bits.x, bits.y, bits.z, bits.w}});
   };
   RowDots dots;
 #pragma unroll 4
-  for (int n = 0; n < kStateBytes / 16; n += kGroupThreads) {
+  for (int n = 0; n < kStateBytes / 16; n += kWarpgroup) {
     dots.Add(piece(work.shared.state, n), piece(work.shared.d_state, n));
   }
-  work.shared.state_ring.empty.Arrive(work.n);
+  work.shared.state_ring.empty.ArriveTogether(work.n);
   const float sum = SumLanes<4, 32>(dots.Total(0) + dots.Total(1));
   if (Lane() == 0) work.shared.terms.carried[OwnBlock()] = sum;
 }
@@ -228,7 +227,7 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
   const ScanFactors factors[2] = {work.rows.factors[Token(0)], work.rows.factors[Token(1)]};
 
   Finish<0>(dk, u_d_state);
-  shared.u_ring.empty.Arrive(work.n);
+  shared.u_ring.empty.ArriveTogether(work.n);
   RowDots reads;
   RowDots writes;
 #pragma unroll
@@ -260,7 +259,7 @@ TEMPER_DEVICE void KeyGradients(const Work& work) {
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) k[d] = Widen(Left(tiles.k, OwnBlock(), d));
   Finish<0>(dk);
-  shared.multiplied.Arrive(work.n);
+  shared.multiplied.ArriveTogether(work.n);
   BackThroughNorm(work, tiles.k, k, dk, &InverseNorms::key);
 }
 

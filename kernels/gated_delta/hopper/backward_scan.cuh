@@ -11,13 +11,13 @@
 
 namespace temper::kernels::gated_delta::hopper {
 
-// Leaves the last products of `d_state` running.
+// Leaves the last wgmmas of `d_state` running.
 TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
   BackwardShared& shared = work.shared;
   StageTiles& tiles = work.tiles;
   const ScanFactors* factors = work.rows.factors;
 
-  ForgetProducts(d_state);
+  ForgetWgmmas(d_state);
   Bf16Block rounded[kHeadBlocks];
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) {
@@ -64,7 +64,7 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
   StartGroup<kChunkBlocks>([&](int i) { Start(d_state, read[i], Down(tiles.q, i)); });
 
   Finish<1>(dv);
-  shared.triangle_ring.empty.Arrive(work.n);
+  shared.triangle_ring.empty.ArriveTogether(work.n);
   shared.drained.WaitForPrevious(work.n);
   Bf16Block erased[kChunkBlocks];
 #pragma unroll

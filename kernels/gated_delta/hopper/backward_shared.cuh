@@ -41,13 +41,13 @@ struct BackwardShared {
   StageRows rows[kBackwardStages];
   GateTerms terms;
 
-  Ring<kBackwardStages> stage_ring;
-  Ring<> triangle_ring, u_ring, state_ring;
-  Event<> scanned;                  // dv and d_state are written.
-  Event<> drained;                  // dv and the terms may be overwritten.
-  Event<> paired;                   // a and b are written.
-  Event<> multiplied;               // No warp needs what the other warpgroup will overwrite.
-  Event<kBackwardStages> finished;  // dq, dk and the gates' terms are written.
+  StepRing<kBackwardStages> stage_ring;
+  StepRing<> triangle_ring, u_ring, state_ring;
+  StepEvent<> scanned;                  // dv and d_state are written.
+  StepEvent<> drained;                  // dv and the terms may be overwritten.
+  StepEvent<> paired;                   // a and b are written.
+  StepEvent<> multiplied;               // No warp needs what the other warpgroup will overwrite.
+  StepEvent<kBackwardStages> finished;  // dq, dk and the gates' terms are written.
 };
 static_assert(sizeof(BackwardShared) <= kSharedBytes);
 

@@ -1,7 +1,7 @@
 // The recurrence of problem.h over an example's chunks.
 //
 // Columns of the state are independent. A warpgroup keeps 64 of them in registers, transposed, so
-// that each product's result is the next one's left operand and the warpgroups exchange nothing.
+// that each wgmma's result is the next one's left operand and the warpgroups exchange nothing.
 // All matrices in registers are [values, tokens] or [values, keys].
 #include "kernels/gated_delta/hopper/pipeline.cuh"
 
@@ -26,8 +26,8 @@ struct Shared {
   Stage stages[kStages];
   HeadTile y, u;
   SharedState state;  // After the chunk.
-  Ring<kStages> inputs;
-  Ring<> outputs;
+  StepRing<kStages> inputs;
+  StepRing<> outputs;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
@@ -57,7 +57,7 @@ class Forward {
       shared_.inputs.full.Wait(n);
       const Step step = shared_.stages[n % kStages].step;
       if (step.length == 0) return;
-      shared_.inputs.empty.Arrive(n);
+      shared_.inputs.empty.ArriveTogether(n);
       shared_.outputs.full.Wait(n);
       if (Lane() == 0) {
         if (kOutputs) StoreTile(maps_.y, OutputPlace(step), shared_.y);
@@ -67,7 +67,7 @@ class Forward {
         }
         WaitForStoresToLeave();
       }
-      shared_.outputs.empty.Arrive(n);
+      shared_.outputs.empty.ArriveTogether(n);
     }
   }
 
@@ -89,10 +89,10 @@ class Forward {
   static constexpr bool kOutputs = kWrites != Writes::kStates;
   static constexpr bool kStates = kWrites != Writes::kOutputs;
 
-  // Each group of products runs while the warps work on the results of the one before.
+  // Each group of wgmmas runs while the warps work on the results of the one before.
   TEMPER_DEVICE void Advance(Stage& stage, uint32_t n, int group, Block (&state)[kHeadBlocks],
                              Bf16Block (&rounded)[kHeadBlocks]) {
-    ForgetProducts(state);
+    ForgetWgmmas(state);
     Block recalled[kChunkBlocks];
     Block y[kChunkBlocks];
     StartGroup<kHeadBlocks>([&](int d) { Start(recalled, rounded[d], Across(stage.k, d), d > 0); },
@@ -146,7 +146,7 @@ class Forward {
       PutTokens(shared_.y.panels[group], y);
     }
     Finish<0>(state);
-    shared_.inputs.empty.Arrive(n);
+    shared_.inputs.empty.ArriveTogether(n);
 #pragma unroll
     for (int d = 0; d < kHeadBlocks; ++d) {
       rounded[d] = ToBf16(state[d]);
@@ -190,8 +190,8 @@ TEMPER_KERNEL(kThreads, 1)
 void HopperForwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
   Shared& shared = *reinterpret_cast<Shared*>(SharedMemory());
   if (ThreadIndex() == 0) {
-    shared.inputs.Init(1, kComputingWarps + 1);
-    shared.outputs.Init(kComputingWarps, 1);
+    shared.inputs.Init(kLanes, kComputingThreads + kLanes);
+    shared.outputs.Init(kComputingThreads, kLanes);
     FenceSharedStores();
   }
   SyncBlock();

@@ -1,6 +1,6 @@
-// The frame of both Hopper kernels. Each multiprocessor runs one block, which takes tickets until
+// The frame of both Hopper kernels. Each SM runs one block, which takes tickets until
 // none is left. A ticket is an example and a value head, longest examples first, and a step is one
-// of its chunks. Two warpgroups compute, and the warps of a third drive the copy engine.
+// of its chunks. Two warpgroups compute, and the warps of a third drive TMA.
 //
 // Whole warps call everything here.
 #ifndef TEMPER_KERNELS_GATED_DELTA_HOPPER_PIPELINE_CUH_
@@ -8,56 +8,22 @@
 
 #include <algorithm>
 
-#include "kernels/gated_delta/hopper/products.cuh"
-#include "kernels/gated_delta/hopper/tensor_map.h"
+#include "kernels/gated_delta/hopper/tiles.cuh"
+#include "kernels/hopper/ring.cuh"
 
 namespace temper::kernels::gated_delta::hopper {
 
-inline constexpr int kGroupWarps = 4;
+inline constexpr int kLanes = 32;
 inline constexpr int kComputingWarps = 2 * kGroupWarps;
-inline constexpr int kThreads = 3 * kGroupWarps * 32;
+inline constexpr int kComputingThreads = 2 * kWarpgroup;
+inline constexpr int kThreads = 3 * kWarpgroup;
 inline constexpr int kComputingRegisters = 232;
 inline constexpr int kCopyingRegisters = 40;
 
-// Something that happens once a step, when some warps have arrived and their loads have landed.
-// Steps are numbered from 0 in each block. A warp must wait for one before the next can happen.
 template <int kSlots = 1>
-class Event {
- public:
-  TEMPER_DEVICE void Init(int warps) {
-    for (uint64_t& barrier : barriers_) InitBarrier(barrier, warps * 32);
-  }
-  // One lane could arrive for all, but is no faster, and compute-sanitizer would report races.
-  TEMPER_DEVICE void Arrive(uint32_t n) {
-    SyncWarp();
-    ArriveAt(barrier(n));
-  }
-  // For what a product or the copy engine will read.
-  TEMPER_DEVICE void ArriveWithStores(uint32_t n) {
-    FenceSharedStores();
-    Arrive(n);
-  }
-  TEMPER_DEVICE void Wait(uint32_t n) { WaitForPhase(barrier(n), n / kSlots % 2); }
-  // For the step that last used step n's slot, if there is one.
-  TEMPER_DEVICE void WaitForPrevious(uint32_t n) { Wait(n + kSlots); }
-
-  TEMPER_DEVICE uint64_t& barrier(uint32_t n) { return barriers_[n % kSlots]; }
-
- private:
-  uint64_t barriers_[kSlots];
-};
-
-// The two events of a buffer.
+using StepEvent = Event<kSlots, Waiting::kPoll>;
 template <int kSlots = 1>
-struct Ring {
-  Event<kSlots> full;
-  Event<kSlots> empty;
-
-  TEMPER_DEVICE void Init(int writers, int readers) {
-    full.Init(writers);
-    empty.Init(readers);
-  }
-};
+using StepRing = Ring<kSlots, Waiting::kPoll>;
 
 struct alignas(16) Step {
   int start;
@@ -105,6 +71,9 @@ TEMPER_DEVICE int3 UpdatePlace(const Problem& p, const Step& step) {
   return Place(step, 0, step.head * p.tokens);
 }
 
+inline CUtensorMap ChunkMap(const uint16_t* data, int64_t rows, int64_t cols, int64_t stride) {
+  return RunMap({const_cast<uint16_t*>(data), rows, cols, stride}, kChunk);
+}
 template <typename Element>
 CUtensorMap QkvMap(const Problem& p, Rows<Element> q) {
   return ChunkMap(q.data, p.tokens, (2 * p.key_heads + p.value_heads) * kHeadDim, q.stride);
@@ -121,7 +90,7 @@ inline CUtensorMap UpdateMap(const Problem& p) {
 template <int kSlots>
 class Filler {
  public:
-  TEMPER_DEVICE Filler(Ring<kSlots>& ring, uint32_t n, const Step& step)
+  TEMPER_DEVICE Filler(StepRing<kSlots>& ring, uint32_t n, const Step& step)
       : ring_(ring), n_(n), length_(step.length) {
     ring.empty.WaitForPrevious(n);
   }
@@ -131,7 +100,7 @@ class Filler {
     if (Lane() != 0) return;
     ExpectBytes(barrier(), sizeof(tile));
     LoadBox(&tile.panels[0], map, at, barrier());
-    LoadBox(&tile.panels[1], map, {at.x + kPanelColumns, at.y, at.z}, barrier());
+    LoadBox(&tile.panels[1], map, int3{at.x + kPanelCols, at.y, at.z}, barrier());
   }
 
   template <typename Record>
@@ -168,7 +137,7 @@ class Filler {
  private:
   TEMPER_DEVICE uint64_t& barrier() { return ring_.full.barrier(n_); }
 
-  Ring<kSlots>& ring_;
+  StepRing<kSlots>& ring_;
   uint32_t n_;
   int length_;
 };
@@ -177,11 +146,11 @@ class Filler {
 TEMPER_DEVICE void StoreTile(const CUtensorMap& map, int3 at, const HeadTile& tile,
                              bool add = false) {
   StoreBox(map, at, &tile.panels[0], add);
-  StoreBox(map, {at.x + kPanelColumns, at.y, at.z}, &tile.panels[1], add);
+  StoreBox(map, {at.x + kPanelCols, at.y, at.z}, &tile.panels[1], add);
 }
 
 inline int CountBlocks(const Problem& p, const Device& device) {
-  return std::min(p.tokens * p.value_heads, device.multiprocessors);
+  return std::min(p.tokens * p.value_heads, device.sms);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

@@ -1,5 +1,5 @@
 // Quantising is checked against the definition of the two types, each fused kernel against its bf16
-// twin followed by Quantise, and products against fp64.
+// twin followed by Quantise, and GEMMs against fp64.
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -17,12 +17,12 @@ namespace {
 
 constexpr DType kE4M3 = DType::kE4M3;
 constexpr DType kE5M2 = DType::kE5M2;
-// Rounding to E4M3 errs by about 2.7%, and to E5M2 by 5.3%. A product has two such errors.
-constexpr double kForwardProduct = 0.05;
-constexpr double kBackwardProduct = 0.07;
+// Rounding to E4M3 errs by about 2.7%, and to E5M2 by 5.3%. A GEMM has two such errors.
+constexpr double kForwardGemm = 0.05;
+constexpr double kBackwardGemm = 0.07;
 
-// A Operand in both forms of the operations.
-struct TwinFactor {
+// An Operand in both forms of the operations.
+struct TwinOperand {
   Twin plain, fp8, transposed, scale;
 
   Operand On(Side side) const { return {plain.*side, fp8.*side, transposed.*side, scale.*side}; }
@@ -47,15 +47,15 @@ class Fp8Test : public GpuTest {
     t = std::make_unique<Twins>(s, std::vector{kTokens});
   }
 
-  TwinFactor With(const Twin& plain, DType type, int64_t rows, int64_t cols) {
+  TwinOperand With(const Twin& plain, DType type, int64_t rows, int64_t cols) {
     return {plain, t->Dense(type, rows, cols + 16, NAN).Cols(0, cols),
             t->Dense(type, cols, rows, NAN), t->Dense(DType::kF32, 1, 1, NAN)};
   }
-  TwinFactor With(const Twin& plain, DType type) {
+  TwinOperand With(const Twin& plain, DType type) {
     return With(plain, type, plain.device.rows, plain.device.cols);
   }
-  TwinFactor Quantised(const Twin& plain, DType type) {
-    const TwinFactor x = With(plain, type);
+  TwinOperand Quantised(const Twin& plain, DType type) {
+    const TwinOperand x = With(plain, type);
     t->Run([&](Ops& ops, Side side) { ops.Quantise(x.On(side)); });
     return x;
   }
@@ -63,8 +63,8 @@ class Fp8Test : public GpuTest {
   void ExpectEqual(const Twin& a, const Twin& b) {
     EXPECT_TRUE(t->Read(a.device) == t->Read(b.device));
   }
-  void ExpectQuantisedFrom(const Twin& plain, const TwinFactor& x) {
-    const TwinFactor expected = With(plain, x.fp8.device.dtype);
+  void ExpectQuantisedFrom(const Twin& plain, const TwinOperand& x) {
+    const TwinOperand expected = With(plain, x.fp8.device.dtype);
     t->cuda().Quantise(expected.device());
     ExpectEqual(x.scale, expected.scale);
     ExpectEqual(x.fp8, expected.fp8);
@@ -77,28 +77,28 @@ class Fp8Test : public GpuTest {
                           bool needs_plain = false) {
     const Twin plain = t->Output(cols);
     run(plain.device);
-    const TwinFactor first = With(needs_plain ? t->Output(cols) : Twin{}, type, kTokens, cols);
-    TwinFactor second = With(t->Output(cols), type);
+    const TwinOperand first = With(needs_plain ? t->Output(cols) : Twin{}, type, kTokens, cols);
+    TwinOperand second = With(t->Output(cols), type);
     second.scale = first.scale;
-    for (const TwinFactor& y : {first, second}) {
+    for (const TwinOperand& y : {first, second}) {
       run(y.device());
       ExpectQuantisedFrom(plain, y);
     }
   }
 
-  // Against the same products in fp64: of the plain forms, and more closely of the FP8 ones.
-  void ExpectProductsMatch(const Twin& plain_x, const Twin& plain_dy) {
+  // Against the same GEMMs in fp64: of the plain forms, and more closely of the FP8 ones.
+  void ExpectGemmsMatch(const Twin& plain_x, const Twin& plain_dy) {
     const int64_t in = plain_x.device.cols;
     const int64_t out = plain_dy.device.cols;
-    TwinFactor x = Quantised(plain_x, kE4M3);
-    TwinFactor dy = Quantised(plain_dy, kE5M2);
-    TwinFactor weight = Quantised(t->Dense(DType::kBF16, out, in, 0.02F), kE4M3);
+    TwinOperand x = Quantised(plain_x, kE4M3);
+    TwinOperand dy = Quantised(plain_dy, kE5M2);
+    TwinOperand weight = Quantised(t->Dense(DType::kBF16, out, in, 0.02F), kE4M3);
     for (const bool exact : {true, false}) {
       const Twin y = t->Output(out);
       const Twin dx = t->Output(in);
       const Twin d_weight = t->Dense(DType::kF32, out, in, NAN);
       t->Run([&](Ops& ops, Side side) {
-        const auto of = [&](const TwinFactor& f) {
+        const auto of = [&](const TwinOperand& f) {
           return exact && side == &Twin::host ? Operand(f.plain.host) : f.On(side);
         };
         ops.Linear(of(x), of(weight), {}, {}, y.*side);
@@ -106,9 +106,9 @@ class Fp8Test : public GpuTest {
         ops.LinearBackwardWeight(of(dy), of(x), Write::kOverwrite, d_weight.*side, {});
         ops.LinearBackwardWeight(of(dy), of(x), Write::kAdd, d_weight.*side, {});
       });
-      t->ExpectClose("y", y, exact ? kForwardProduct : kOutput);
-      t->ExpectClose("dx", dx, exact ? kBackwardProduct : kOutput);
-      t->ExpectClose("d_weight", d_weight, exact ? kBackwardProduct : kOutput);
+      t->ExpectClose("y", y, exact ? kForwardGemm : kOutput);
+      t->ExpectClose("dx", dx, exact ? kBackwardGemm : kOutput);
+      t->ExpectClose("d_weight", d_weight, exact ? kBackwardGemm : kOutput);
       x.transposed = dy.transposed = weight.transposed = {};
     }
   }
@@ -138,17 +138,17 @@ TEST(PortableFp8Test, RoundsToTheNearestValueUnderTheLeastScaleThatFits) {
   EXPECT_TRUE(std::isnan(quantise({1, INFINITY}, kE4M3).first));
 }
 
-TEST(CudaOpsMemoryTest, RefusesFp8ForSizesThatItsProductsCannotTake) {
+TEST(CudaOpsMemoryTest, RefusesFp8ForSizesThatItsGemmsCannotTake) {
   OpsShape shape = Fp8Shape();
   shape.max_tokens = 1000;
   EXPECT_THAT(
       [&] { CudaOpsMemory(shape, false); },
-      testing::ThrowsMessage<JobError>(testing::HasSubstr("FP8 products with token count 1000")));
+      testing::ThrowsMessage<JobError>(testing::HasSubstr("FP8 GEMMs with token count 1000")));
 }
 
 TEST_F(Fp8Test, QuantiseMatchesThePortableFormWhateverTheGuess) {
   for (const DType type : {kE4M3, kE5M2}) {
-    const TwinFactor x = With(t->Output(272), type);
+    const TwinOperand x = With(t->Output(272), type);
     for (const double largest : {448.0, 450.0, 0.0, 224.0, 225.0, 1e-9, 1e-9, 1e30, 1e-30}) {
       t->Fill(x.plain, [&](int64_t row, int64_t col) {
         return largest *
@@ -160,7 +160,7 @@ TEST_F(Fp8Test, QuantiseMatchesThePortableFormWhateverTheGuess) {
   }
 }
 
-TEST_F(Fp8Test, OneValueThatIsNotFiniteSpoilsTheProduct) {
+TEST_F(Fp8Test, OneValueThatIsNotFiniteSpoilsTheGemm) {
   for (const double bad : {INFINITY, NAN}) {
     const Twin x = t->Input(64);
     t->Fill(x.Rows(7, 1).Cols(9, 1), [&](int64_t, int64_t) { return bad; });
@@ -211,12 +211,12 @@ TEST_F(Fp8Test, NormsAndGatesQuantiseTheirOwnResults) {
 
 TEST_F(Fp8Test, SwiGluKeepsItsInputInFp8ForItsBackwardPass) {
   const int64_t n = s.intermediate;
-  const TwinFactor gate_up = With(t->Input(2 * n, 2), kE4M3);
+  const TwinOperand gate_up = With(t->Input(2 * n, 2), kE4M3);
   t->cuda().SwiGlu(gate_up.device(), With({}, kE4M3, kTokens, n).device());
   ExpectQuantisedFrom(gate_up.plain, gate_up);
 
-  TwinFactor y = With(t->Input(n), kE4M3);
-  const TwinFactor d_gate_up = With({}, kE5M2, kTokens, 2 * n);
+  TwinOperand y = With(t->Input(n), kE4M3);
+  const TwinOperand d_gate_up = With({}, kE5M2, kTokens, 2 * n);
   t->cuda().SwiGluBackward(y.device(), gate_up.device(), d_gate_up.device());
 
   // bf16 holds every FP8 value exactly.
@@ -229,13 +229,13 @@ TEST_F(Fp8Test, SwiGluKeepsItsInputInFp8ForItsBackwardPass) {
   ExpectQuantisedFrom(gate_up.plain, d_gate_up);
 }
 
-TEST_F(Fp8Test, Products) {
-  ExpectProductsMatch(t->Input(s.hidden), t->Input(2 * s.intermediate, 1e-6F));
+TEST_F(Fp8Test, Gemms) {
+  ExpectGemmsMatch(t->Input(s.hidden), t->Input(2 * s.intermediate, 1e-6F));
 }
 
-TEST_F(Fp8Test, ProductWithBiasAndResidual) {
-  const TwinFactor x = Quantised(t->Input(s.hidden), kE4M3);
-  const TwinFactor weight = Quantised(t->Dense(DType::kBF16, 144, s.hidden, 0.02F), kE4M3);
+TEST_F(Fp8Test, GemmWithBiasAndResidual) {
+  const TwinOperand x = Quantised(t->Input(s.hidden), kE4M3);
+  const TwinOperand weight = Quantised(t->Dense(DType::kBF16, 144, s.hidden, 0.02F), kE4M3);
   const Twin bias = t->Parameter(144);
   const Twin residual = t->Input(144);
   const Twin y = t->Output(144);
@@ -245,7 +245,7 @@ TEST_F(Fp8Test, ProductWithBiasAndResidual) {
   t->ExpectClose("y", y, kOutput);
 }
 
-TEST_F(Fp8Test, ProductsWithChannelsAThousandTimesLargerThanTheRest) {
+TEST_F(Fp8Test, GemmsWithChannelsAThousandTimesLargerThanTheRest) {
   const auto make = [&](int64_t cols) {
     const Twin x = t->Output(cols);
     t->Fill(x, [&](int64_t row, int64_t col) {
@@ -255,21 +255,21 @@ TEST_F(Fp8Test, ProductsWithChannelsAThousandTimesLargerThanTheRest) {
   };
   const Twin x = make(s.hidden);
   const Twin dy = make(256);
-  ExpectProductsMatch(x, dy);
+  ExpectGemmsMatch(x, dy);
   // The small channels alone, whose errors the large ones would hide.
   const Twin d_weight = t->Dense(DType::kF32, 256, s.hidden, NAN);
   t->Call(&Ops::LinearBackwardWeight, dy, x, Write::kOverwrite, d_weight, Twin{});
   t->cuda().LinearBackwardWeight(Quantised(dy, kE5M2).device(), Quantised(x, kE4M3).device(),
                                  Write::kOverwrite, d_weight.device, {});
-  t->ExpectClose("small channels", d_weight.Rows(0, 31).Cols(0, 31), kBackwardProduct);
+  t->ExpectClose("small channels", d_weight.Rows(0, 31).Cols(0, 31), kBackwardGemm);
 }
 
-TEST_F(Fp8Test, ProductsOfZeros) { ExpectProductsMatch(t->Input(s.hidden, 0), t->Input(256, 0)); }
+TEST_F(Fp8Test, GemmsOfZeros) { ExpectGemmsMatch(t->Input(s.hidden, 0), t->Input(256, 0)); }
 
-TEST_F(Fp8Test, ProductsOfANearlyEmptyPack) {
+TEST_F(Fp8Test, GemmsOfANearlyEmptyPack) {
   const Twin dy = t->Input(256);
   t->Fill(dy.Rows(3, kTokens - 3), [](int64_t, int64_t) { return 0; });
-  ExpectProductsMatch(t->Input(s.hidden), dy);
+  ExpectGemmsMatch(t->Input(s.hidden), dy);
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ TEST_P(LayerTest, LinearBackwardAtAnyWidth) {
   t.ExpectClose("d_bias", d_bias, kFp32);
 }
 
-TEST_P(LayerTest, LowRankProductsOnColumnsOfAnyAlignment) {
+TEST_P(LayerTest, LowRankGemmsOnColumnsOfAnyAlignment) {
   Twins t(s, {kRows});
   const Twin x = t.Input(s.hidden);
   for (const int rank : {3, 16}) {
@@ -71,7 +71,7 @@ TEST_P(LayerTest, LowRankProductsOnColumnsOfAnyAlignment) {
   t.ExpectAllClose(kOutput);
 }
 
-TEST_P(LayerTest, SwiGluWithItsProducts) {
+TEST_P(LayerTest, SwiGluWithItsGemms) {
   Twins t(s, {kRows});
   const int64_t n = s.intermediate;
   const int64_t in = 328;

@@ -1,7 +1,7 @@
 add_library(gated_delta_testing OBJECT reference.cc run_kernels.cc)
 target_link_libraries(gated_delta_testing PUBLIC wheel::cuda_headers GTest::gtest Threads::Threads)
 set_source_files_properties(reference.cc emulator/emulator.cc emulator/instructions.cc
-  emulator/products.cc PROPERTIES COMPILE_OPTIONS -O3)
+  emulator/wgmma.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 temper_test(gated_delta_test
   SOURCES gated_delta_test.cc host_test.cc
@@ -16,8 +16,8 @@ list(TRANSFORM kernels PREPEND "${PROJECT_SOURCE_DIR}/kernels/gated_delta/")
 set_source_files_properties(${kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-Wno-unknown-pragmas;-fno-strict-aliasing")
 temper_test(gated_delta_emulated_test
-  SOURCES gated_delta_test.cc emulator/copy_engine.cc emulator/emulator.cc emulator/instructions.cc
-          emulator/products.cc ${kernels} "${PROJECT_SOURCE_DIR}/kernels/hopper/tensor_map.cc"
+  SOURCES gated_delta_test.cc emulator/tma.cc emulator/emulator.cc emulator/instructions.cc
+          emulator/wgmma.cc ${kernels} "${PROJECT_SOURCE_DIR}/kernels/hopper/tensor_map.cc"
   DEPS gated_delta_testing)
 target_include_directories(gated_delta_emulated_test BEFORE PRIVATE emulator)
 target_compile_definitions(gated_delta_emulated_test PRIVATE TEMPER_EMULATED)

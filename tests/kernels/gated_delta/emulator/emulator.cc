@@ -38,7 +38,7 @@ constexpr int kSavedRegisters = 6;
 constexpr int kStackWords = 8200;  // Not a power of two, so that stacks spread over the cache.
 constexpr int kSharedBytes = 227 * 1024;
 // Few, so that small problems give each block of a persistent kernel several items.
-constexpr int kMultiprocessors = 2;
+constexpr int kSms = 2;
 
 struct Copy {
   void* to;
@@ -214,7 +214,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
   if (attribute == cudaDevAttrMultiProcessorCount) {
-    *value = temper::emulator::kMultiprocessors;
+    *value = temper::emulator::kSms;
   } else if (attribute == cudaDevAttrComputeCapabilityMajor) {
     *value = 9;
   } else if (attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin) {

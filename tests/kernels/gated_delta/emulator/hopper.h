@@ -1,7 +1,7 @@
-// Hopper's barriers, copy engine and warpgroup products, for the emulator.
+// Hopper's barriers, TMA and wgmma, for the emulator.
 //
 // All that is asynchronous happens as late as it may. A load spoils its target at once, and fills
-// it when its barrier is waited for. A store reads shared memory when it is waited for. A product
+// it when its barrier is waited for. A store reads shared memory when it is waited for. A wgmma
 // adds to its sums when it is waited for, and fails if its operands have changed since it began.
 #ifndef TEMPER_TESTS_KERNELS_GATED_DELTA_EMULATOR_HOPPER_H_
 #define TEMPER_TESTS_KERNELS_GATED_DELTA_EMULATOR_HOPPER_H_
@@ -29,7 +29,7 @@ void WaitForStoresToLeave();
 inline uint32_t Swizzle(uint32_t offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
 // One thread's operands of wgmma.mma_async.m64nNk16.f32.bf16.bf16.
-struct Product {
+struct Wgmma {
   float* sums;
   int columns;
   bool add;
@@ -40,9 +40,9 @@ struct Product {
   bool right_transposed;
 };
 
-void StartProduct(Product product);
-void CommitProducts();
-void WaitForProducts(int pending_groups);
+void StartWgmma(Wgmma wgmma);
+void CommitWgmmas();
+void WaitForWgmmas(int pending_groups);
 
 }  // namespace temper::emulator
 

@@ -1,6 +1,6 @@
 // cuBLASLt is column-major, so it sees each of our matrices transposed, and is asked for
-// out^T = right^T left^T. Its A is therefore our right factor, and its B our left.
-#include "engine/ops/cuda/products.h"
+// out^T = right^T left^T. Its A is therefore our right operand, and its B our left.
+#include "engine/ops/cuda/gemm.h"
 
 #include <cublasLt.h>
 
@@ -43,13 +43,13 @@ uint32_t Alignment(const Tensor& t) {
   return bits & -bits;
 }
 
-const Tensor& AddendOf(const Product& p) { return p.addend.empty() ? p.out : p.addend; }
+const Tensor& AddendOf(const Gemm& p) { return p.addend.empty() ? p.out : p.addend; }
 
-bool InFp8(const Product& p) { return p.left_scale != nullptr; }
+bool InFp8(const Gemm& p) { return p.left_scale != nullptr; }
 
 using Key = std::array<int64_t, 18>;
 
-Key KeyOf(const Product& p) {
+Key KeyOf(const Gemm& p) {
   return {p.left.rows,
           p.left.cols,
           p.out.cols,
@@ -70,7 +70,7 @@ Key KeyOf(const Product& p) {
           static_cast<int64_t>(p.right.dtype)};
 }
 
-void CheckOperands(const Product& p) {
+void CheckOperands(const Gemm& p) {
   const auto [rows, depth] =
       p.left_transposed ? std::pair(p.left.cols, p.left.rows) : std::pair(p.left.rows, p.left.cols);
   const auto right = p.right_transposed ? std::pair(p.right.cols, p.right.rows)
@@ -84,7 +84,7 @@ void CheckOperands(const Product& p) {
   };
   Require(fits(p.left) && fits(p.right) && addend.dtype == p.out.dtype &&
               (p.out.dtype == DType::kBF16 || p.out.dtype == DType::kF32),
-          "bf16 or FP8 factors, and a bf16 or fp32 result");
+          "bf16 or FP8 operands, and a bf16 or fp32 result");
 }
 
 cudaDataType TypeOf(DType dtype) {
@@ -99,14 +99,14 @@ Layout LayoutOf(const Tensor& t) {
   return Layout(layout);
 }
 
-void SetPointers(const Operation& operation, const Product& p) {
+void SetPointers(const Operation& operation, const Gemm& p) {
   if (p.bias != nullptr) Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
   if (!InFp8(p)) return;
   Set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.right_scale);
   Set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.left_scale);
 }
 
-Operation OperationOf(const Product& p) {
+Operation OperationOf(const Gemm& p) {
   cublasLtMatmulDesc_t made = nullptr;
   CheckBlas(cublasLtMatmulDescCreate(&made, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   Operation operation(made);
@@ -117,11 +117,11 @@ Operation OperationOf(const Product& p) {
   return operation;
 }
 
-Preference PreferenceOf(const Product& p) {
+Preference PreferenceOf(const Gemm& p) {
   cublasLtMatmulPreference_t made = nullptr;
   CheckBlas(cublasLtMatmulPreferenceCreate(&made));
   Preference preference(made);
-  Set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{Products::kWorkspaceBytes});
+  Set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{CublasLt::kWorkspaceBytes});
   // The other ways to join a split sum round its parts to the result's type.
   Set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -169,7 +169,7 @@ struct Plan {
   cublasLtMatmulAlgo_t algorithm = {};
 };
 
-Plan MakePlan(cublasLtHandle_t handle, const Product& p) {
+Plan MakePlan(cublasLtHandle_t handle, const Gemm& p) {
   Plan plan = {OperationOf(p), LayoutOf(p.right), LayoutOf(p.left), LayoutOf(AddendOf(p)),
                LayoutOf(p.out)};
   std::array<cublasLtMatmulHeuristicResult_t, 8> candidates = {};
@@ -179,8 +179,7 @@ Plan MakePlan(cublasLtHandle_t handle, const Product& p) {
       PreferenceOf(p).get(), candidates.size(), candidates.data(), &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) CheckBlas(status);
   if (found == 0) {
-    throw std::runtime_error("cuBLASLt has no product of " + Sizes(p.left) + " and " +
-                             Sizes(p.right));
+    throw std::runtime_error("cuBLASLt has no GEMM of " + Sizes(p.left) + " and " + Sizes(p.right));
   }
   plan.algorithm = Choose(std::span(candidates.data(), found));
   return plan;
@@ -188,22 +187,22 @@ Plan MakePlan(cublasLtHandle_t handle, const Product& p) {
 
 }  // namespace
 
-struct Products::State {
+struct CublasLt::State {
   void* workspace;
   cudaStream_t stream;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle;
   std::map<Key, Plan> plans;
 };
 
-Products::Products(void* workspace, cudaStream_t stream) : state_(new State{workspace, stream}) {
+CublasLt::CublasLt(void* workspace, cudaStream_t stream) : state_(new State{workspace, stream}) {
   cublasLtHandle_t handle = nullptr;
   CheckBlas(cublasLtCreate(&handle));
   state_->handle.reset(handle);
 }
 
-Products::~Products() = default;
+CublasLt::~CublasLt() = default;
 
-void Products::Run(const Product& p) {
+void CublasLt::Run(const Gemm& p) {
   CheckOperands(p);
   if (p.out.empty()) return;
   const Key key = KeyOf(p);

@@ -1,15 +1,15 @@
 // For any shift c, with e = exp(logits - c) and z = the sum of a row's e:
 //   loss = log z - log e[target],   d_logits = scale / z (e - z onehot(target))
-// The usual c is the row's largest logit, which is known too late for the product to use. But bf16
+// The usual c is the row's largest logit, which is known too late for the GEMM to use. But bf16
 // has the range of fp32, so a c that follows from the target's logit serves as well, and the
-// product can write e and add it up. The factor scale / z is left for the narrow side of the two
-// backward products. A row whose loss is beyond that range, about 83, is computed again, slowly.
+// GEMM can write e and add it up. The factor scale / z is left for the narrow side of the two
+// backward GEMMs. A row whose loss is beyond that range, about 83, is computed again, slowly.
 #include "kernels/column_sums.h"
-#include "kernels/products/head.h"
-#include "kernels/products/product.cuh"
+#include "kernels/gemm/gemm.cuh"
+#include "kernels/gemm/head.h"
 
 namespace temper::kernels {
-namespace products {
+namespace gemm {
 namespace {
 
 // In base 2, e[target] is -kHeadroom. The limit on z keeps x scale / z a normal number.
@@ -29,7 +29,7 @@ struct Scratch {
 
 int64_t HalfTilesAcross(int64_t vocab) { return 2 * DivideUp(vocab, kTileCols); }
 
-// Rounded to bf16, as the product rounds it. The whole warp must call.
+// Rounded to bf16, as the GEMM rounds it. The whole warp must call.
 __device__ float Logit(const HeadProblem& p, int64_t row, int64_t id) {
   float sum = 0;
 #pragma unroll 4
@@ -55,12 +55,12 @@ struct Exponentials {
   Matrix out;
   Scratch scratch;
 
-  TEMPER_INLINE void Prefetch(int /*row*/, int /*col*/) const {}
-  TEMPER_INLINE float Fetch(int row, int /*col*/) const {
+  TEMPER_DEVICE void Prefetch(int /*row*/, int /*col*/) const {}
+  TEMPER_DEVICE float Fetch(int row, int /*col*/) const {
     return Holds(out, row, 0) ? scratch.shifts[row] : 0;
   }
 
-  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], float shift) const {
+  TEMPER_DEVICE void Finish(int row, int col, const uint4 (&pair)[2], float shift) const {
     float sum = 0;
     for (int side = 0; side < 2; ++side) {
       if (!Holds(out, row, col + side * kSideCols)) continue;
@@ -137,14 +137,14 @@ __global__ void ApplyFactorsKernel(HeadProblem p) {
 }
 
 }  // namespace
-}  // namespace products
+}  // namespace gemm
 
 int64_t HeadScratchSize(int64_t rows, int64_t vocab) {
-  return rows * (3 + products::HalfTilesAcross(vocab));
+  return rows * (3 + gemm::HalfTilesAcross(vocab));
 }
 
-void HeadLoss(const HeadProblem& p, Matrix unscaled, float* losses, ProductQueue queue) {
-  using namespace products;
+void HeadLoss(const HeadProblem& p, Matrix unscaled, float* losses, GemmQueue queue) {
+  using namespace gemm;
   const Scratch scratch(p);
   Launch(ShiftsKernel, {DivideUp(p.x.rows * kWarp, kBlock), kBlock, queue.stream}, p);
   Multiply<Right::kTransposed>(p.x, p.weight, unscaled.cols, kTileCols, kSideCols,
@@ -155,7 +155,7 @@ void HeadLoss(const HeadProblem& p, Matrix unscaled, float* losses, ProductQueue
 }
 
 void ApplyHeadFactors(const HeadProblem& p, cudaStream_t stream) {
-  Launch(products::ApplyFactorsKernel, {BlocksForVectors(p.x), kBlock, stream}, p);
+  Launch(gemm::ApplyFactorsKernel, {BlocksForVectors(p.x), kBlock, stream}, p);
 }
 
 }  // namespace temper::kernels

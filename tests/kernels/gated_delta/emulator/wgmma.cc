@@ -1,4 +1,4 @@
-// A warp's 16 rows of a product need nothing from the other warps' registers, so each warp is
+// A warp's 16 rows of a wgmma need nothing from the other warps' registers, so each warp is
 // emulated alone.
 #include <array>
 #include <cstring>
@@ -20,7 +20,7 @@ constexpr int kMostColumns = 128;
 using Elements = std::vector<uint16_t>;  // [depth, rows]
 
 struct Running {
-  Product product;  // Lane 0's.
+  Wgmma wgmma;  // Lane 0's.
   std::array<float*, kLanes> sums;
   Elements left, right;
 };
@@ -65,17 +65,17 @@ Elements Read(uint64_t descriptor, bool transposed, int first, int rows) {
   return elements;
 }
 
-Elements ReadLeft(const Product& p) {
+Elements ReadLeft(const Wgmma& p) {
   return Read(p.left, p.left_transposed, ThreadIndex() / kLanes % 4 * 16, 16);
 }
 
-Elements ReadRight(const Product& p) { return Read(p.right, p.right_transposed, 0, p.columns); }
+Elements ReadRight(const Wgmma& p) { return Read(p.right, p.right_transposed, 0, p.columns); }
 
 void Complete(const Running& running) {
-  const Product& p = running.product;
+  const Wgmma& p = running.wgmma;
   Require(
       ReadRight(p) == running.right && (p.left_registers != nullptr || ReadLeft(p) == running.left),
-      "a product's operand changed while it ran");
+      "a wgmma's operand changed while it ran");
   float right[kDepth * kMostColumns];
   for (int n = 0; n < kDepth * p.columns; ++n) right[n] = kernels::FromBf16(running.right[n]);
   for (int row = 0; row < 16; ++row) {
@@ -97,12 +97,12 @@ void Complete(const Running& running) {
 
 }  // namespace
 
-void StartProduct(Product product) {
+void StartWgmma(Wgmma wgmma) {
   MeetWarp(
       [](void* const* all) {
-        const auto of = [&](int lane) { return *static_cast<Product*>(all[lane]); };
+        const auto of = [&](int lane) { return *static_cast<Wgmma*>(all[lane]); };
         const bool in_registers = of(0).left_registers != nullptr;
-        Running running{.product = of(0),
+        Running running{.wgmma = of(0),
                         .left = in_registers ? Elements(kDepth * 16) : ReadLeft(of(0)),
                         .right = ReadRight(of(0))};
         for (int l = 0; l < kLanes; ++l) {
@@ -118,10 +118,10 @@ void StartProduct(Product product) {
         OwnQueue().uncommitted.push_back(std::move(running));
         return true;
       },
-      &product);
+      &wgmma);
 }
 
-void CommitProducts() {
+void CommitWgmmas() {
   MeetWarp(
       [](void* const*) {
         OwnQueue().groups.emplace_back().swap(OwnQueue().uncommitted);
@@ -130,7 +130,7 @@ void CommitProducts() {
       nullptr);
 }
 
-void WaitForProducts(int pending_groups) {
+void WaitForWgmmas(int pending_groups) {
   MeetWarp(
       [](void* const* all) {
         auto& groups = OwnQueue().groups;

@@ -1,5 +1,5 @@
-#ifndef TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_
-#define TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_
+#ifndef TEMPER_ENGINE_OPS_CUDA_GEMM_H_
+#define TEMPER_ENGINE_OPS_CUDA_GEMM_H_
 
 #include <cuda_runtime_api.h>
 
@@ -10,9 +10,9 @@
 
 namespace temper::engine::cuda_ops {
 
-// out = left right + addend + bias, where either factor may be stored transposed. Sums are fp32.
-// Factors are bf16, or both FP8 with scales, and then only the right one is stored transposed.
-struct Product {
+// out = left right + addend + bias, where either operand may be stored transposed. Sums are fp32.
+// Operands are bf16, or both FP8 with scales, and then only the right one is stored transposed.
+struct Gemm {
   Tensor left;
   bool left_transposed = false;
   Tensor right;
@@ -24,17 +24,17 @@ struct Product {
   Tensor out;                  // bf16 or fp32
 };
 
-// Matrix products through cuBLASLt, with a plan kept for each layout. Not thread-safe.
-class Products {
+// GEMMs through cuBLASLt, with a plan kept for each layout. Not thread-safe.
+class CublasLt {
  public:
   // What cuBLAS recommends for Hopper, and more than it does for earlier GPUs.
   static constexpr int64_t kWorkspaceBytes = 32 << 20;
 
   // `workspace` holds nothing between calls.
-  Products(void* workspace, cudaStream_t stream);
-  ~Products();
+  CublasLt(void* workspace, cudaStream_t stream);
+  ~CublasLt();
 
-  void Run(const Product& product);
+  void Run(const Gemm& gemm);
 
  private:
   struct State;
@@ -43,4 +43,4 @@ class Products {
 
 }  // namespace temper::engine::cuda_ops
 
-#endif  // TEMPER_ENGINE_OPS_CUDA_PRODUCTS_H_
+#endif  // TEMPER_ENGINE_OPS_CUDA_GEMM_H_

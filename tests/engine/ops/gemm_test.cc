@@ -1,4 +1,4 @@
-// Products that are large enough for Hopper's own kernels, with ragged edges on every side.
+// GEMMs that are large enough for Hopper's own kernels, with ragged edges on every side.
 #include <cmath>
 #include <vector>
 
@@ -12,7 +12,7 @@ constexpr int kRows = 521;
 constexpr int64_t kDepth = 328;
 constexpr int64_t kWidth = 6024;
 
-class ProductsTest : public GpuTest {
+class GemmTest : public GpuTest {
  protected:
   static OpsShape Shape() {
     OpsShape shape = Llama().shape;
@@ -21,7 +21,7 @@ class ProductsTest : public GpuTest {
   }
 };
 
-TEST_F(ProductsTest, ForwardAndBackward) {
+TEST_F(GemmTest, ForwardAndBackward) {
   Twins t(Shape(), {kRows});
   const Twin x = t.Input(kDepth);
   const Twin weight = t.Input(kDepth, 0.1F, kWidth);
@@ -34,7 +34,7 @@ TEST_F(ProductsTest, ForwardAndBackward) {
   t.ExpectAllClose(kOutput);
 }
 
-TEST_F(ProductsTest, WithSwiGlu) {
+TEST_F(GemmTest, WithSwiGlu) {
   Twins t(Shape(), {kRows});
   const Twin x = t.Input(kDepth);
   t.Call(&Ops::LinearSwiGlu, x, t.Input(kDepth, 0.1F, 2 * kWidth), kAbsent, t.Output(2 * kWidth),
@@ -46,7 +46,7 @@ TEST_F(ProductsTest, WithSwiGlu) {
 }
 
 // So that it changes nothing to compute gate_up again.
-TEST_F(ProductsTest, SwiGluGivesTheSameBitsWithItsProductAsAfterIt) {
+TEST_F(GemmTest, SwiGluGivesTheSameBitsWithItsGemmAsAfterIt) {
   Twins t(Shape(), {kRows});
   const Tensor x = t.Input(kDepth).device;
   const Tensor weight = t.Input(kDepth, 0.1F, kWidth - 8).device;
@@ -60,7 +60,7 @@ TEST_F(ProductsTest, SwiGluGivesTheSameBitsWithItsProductAsAfterIt) {
   EXPECT_TRUE(results(true) == results(false));
 }
 
-TEST_F(ProductsTest, HeadLossFromCertainToHopeless) {
+TEST_F(GemmTest, HeadLossFromCertainToHopeless) {
   Twins t(Shape(), {kRows + 100});
   constexpr int kFirst = 7;
   const Twin weight = t.Dense(DType::kBF16, kWidth, kDepth, 0.06F);
@@ -81,7 +81,7 @@ TEST_F(ProductsTest, HeadLossFromCertainToHopeless) {
   t.ExpectClose("d_weight", d_weight, kOutput);
 }
 
-TEST_F(ProductsTest, HeadLossOfValuesThatAreNotFiniteIsNotFinite) {
+TEST_F(GemmTest, HeadLossOfValuesThatAreNotFiniteIsNotFinite) {
   for (const double bad : {NAN, INFINITY}) {
     Twins t(Shape(), {kRows});
     const Twin x = t.Input(kDepth);

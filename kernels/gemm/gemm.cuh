@@ -1,25 +1,19 @@
 // out = a b, in tiles of 128 x 256. Two blocks form a cluster, take two tiles above each other, and
-// each fetch half of b for both. Clusters claim their tiles from a counter, so a multiprocessor
+// each fetch half of b for both. Clusters claim their tiles from a counter, so an SM
 // that is busy with something else claims fewer.
 //
-// In a block, one warp drives the copy engine. Two warpgroups multiply, and leave each tile,
-// rounded to bf16, in shared memory. Three warps finish it from there while the next tile is
-// multiplied, so what they read, compute and write takes no time from the tensor cores. There is
+// In a block, one warp drives TMA. Two warpgroups multiply, and leave each tile,
+// rounded to bf16, in shared memory. Three epilogue warps finish it from there while the next tile
+// is multiplied, so what they read, compute and write takes no time from the tensor cores. There is
 // room for half a tile; the other half waits in registers.
-#ifndef TEMPER_KERNELS_PRODUCTS_PRODUCT_CUH_
-#define TEMPER_KERNELS_PRODUCTS_PRODUCT_CUH_
+#ifndef TEMPER_KERNELS_GEMM_GEMM_CUH_
+#define TEMPER_KERNELS_GEMM_GEMM_CUH_
 
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
-
+#include "kernels/gemm/gemm.h"
 #include "kernels/hopper/ring.cuh"
-#include "kernels/hopper/tensor_map.h"
-#include "kernels/products/products.h"
+#include "kernels/hopper/tiles.cuh"
 
-namespace temper::kernels::products {
+namespace temper::kernels::gemm {
 
 using namespace hopper;
 
@@ -29,8 +23,7 @@ inline constexpr int kSideCols =
 inline constexpr int kTileCols = 2 * kSideCols;
 inline constexpr int kCluster = 2;
 inline constexpr int kStages = 4;
-inline constexpr int kGroupWarps = kWarpgroup / kWarp;
-inline constexpr int kFinishers = kWarpgroup - kWarp;
+inline constexpr int kEpilogueThreads = kWarpgroup - kWarp;
 inline constexpr int kThreads = 3 * kWarpgroup;
 inline constexpr int kPanelVectors = kPanelCols / kVector;
 
@@ -41,7 +34,7 @@ enum class Right : uint8_t { kTransposed, kPlain };
 struct HalfTile {
   uint4 vectors[2][kTileRows][kPanelVectors];
 
-  TEMPER_INLINE uint4& At(int side, int row, int vector) {
+  TEMPER_DEVICE uint4& At(int side, int row, int vector) {
     return vectors[side][row][vector ^ row % kPanelVectors];
   }
 };
@@ -50,26 +43,22 @@ struct HalfTile {
 // many as kSlots tiles behind, since the buffers between them hold fewer.
 class Claims {
  public:
-  TEMPER_INLINE void Init() {
-    for (auto& barrier : full_) barrier.init(1);
-  }
+  TEMPER_DEVICE void Init() { full_.Init(1); }
 
-  TEMPER_INLINE void Send(uint32_t n, uint32_t index) {
+  TEMPER_DEVICE void Send(uint32_t n, uint32_t index) {
     for (uint32_t block = 0; block < kCluster; ++block) {
-      full_[n % kSlots].arrive_and_expect_tx(sizeof(index), block);
-      cute::store_shared_remote(index, cute::cast_smem_ptr_to_uint(&indices_[n % kSlots]),
-                                cute::cast_smem_ptr_to_uint(&full_[n % kSlots]), block);
+      SendToBlock(indices_[n % kSlots], index, full_.barrier(n), block);
     }
   }
 
-  TEMPER_INLINE uint32_t Read(uint32_t n) {
-    full_[n % kSlots].wait(n / kSlots % 2);
+  TEMPER_DEVICE uint32_t Read(uint32_t n) {
+    full_.Wait(n);
     return *static_cast<volatile uint32_t*>(&indices_[n % kSlots]);
   }
 
  private:
   static constexpr int kSlots = 16;
-  cutlass::arch::ClusterTransactionBarrier full_[kSlots];
+  Event<kSlots> full_;
   uint32_t indices_[kSlots];
 };
 
@@ -88,32 +77,33 @@ struct Tiling {
   __host__ __device__ uint32_t size() const { return down * across; }
 
   // This block's first row and column.
-  TEMPER_INLINE int2 Corner(uint32_t index) const {
+  TEMPER_DEVICE int2 Corner(uint32_t index) const {
     const uint32_t band_index = index / (kBand * across);
     const uint32_t height = min(kBand, down - band_index * kBand);
     const uint32_t within = index - band_index * kBand * across;
     const uint32_t row = band_index * kBand + within % height;
     const uint32_t col = band_index % 2 == 0 ? within / height : across - 1 - within / height;
-    return {static_cast<int>((row * kCluster + cute::block_rank_in_cluster()) * kTileRows),
+    return {static_cast<int>((row * kCluster + BlockInCluster()) * kTileRows),
             static_cast<int>(col) * col_step};
   }
 };
 
-TEMPER_INLINE bool Holds(const Matrix& m, int row, int col) {
+TEMPER_DEVICE bool Holds(const Matrix& m, int row, int col) {
   return row < static_cast<int>(m.rows) && col < static_cast<int>(m.cols);
 }
 
-// Results stream past the L2 cache, which the factors need.
-TEMPER_INLINE void Write(const Matrix& m, int row, int col, uint4 bits) {
+// Results stream past the L2 cache, which the operands need.
+TEMPER_DEVICE void Write(const Matrix& m, int row, int col, uint4 bits) {
   __stcs(Address(m, row, col), bits);
 }
 
-// A Finisher is given each pair of vectors of the result, one from each side, at the first's place:
+// An Epilogue is given each pair of vectors of the result, one from each side, at the first's
+// place:
 //   Prefetch(row, col)            asks the L2 cache for what a panel's row needs,
 //   Inputs Fetch(row, col)        loads what the pair needs,
 //   Finish(row, col, pair, inputs) writes the outputs.
-template <Right kRight, typename Finisher>
-struct Product {
+template <Right kRight, typename Epilogue>
+struct Gemm {
   using RightTile =
       std::conditional_t<kRight == Right::kTransposed, SharedTile<kTileCols, kPanelCols>,
                          SharedTile<kPanelCols, kTileCols>>;
@@ -129,13 +119,12 @@ struct Product {
   CUtensorMap a;
   CUtensorMap b;
   Tiling tiling;
-  Finisher finisher;
+  Epilogue epilogue;
 
   // Run by one thread.
-  TEMPER_INLINE void Load(Shared& shared) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  TEMPER_DEVICE void Load(Shared& shared) const {
     constexpr uint16_t kBothBlocks = 3;
-    const int side = cute::block_rank_in_cluster();
+    const int side = BlockInCluster();
     // Each cluster claims once more than it works, and the last claim of all resets the counter.
     const uint32_t last_claim = tiling.size() + gridDim.x / kCluster - 1;
     for (uint32_t n = 0, stage = 0;; ++n) {
@@ -147,33 +136,32 @@ struct Product {
       for (int step = 0; step < tiling.steps; ++step, ++stage) {
         const uint32_t slot = stage % kStages;
         const int depth = step * kPanelCols;
-        shared.stages.WaitUntilEmpty(stage);
-        shared.stages.full[slot].arrive_and_expect_tx(sizeof(shared.a[0]) + sizeof(shared.b[0]));
-        auto* full = reinterpret_cast<uint64_t*>(&shared.stages.full[slot]);
+        shared.stages.empty.WaitForPrevious(stage);
+        uint64_t& full = shared.stages.full.barrier(stage);
+        ArriveExpecting(full, sizeof(shared.a[0]) + sizeof(shared.b[0]));
         uint16_t* to = shared.b[slot].elements + side * kSideCols * kPanelCols;
-        using Multicast = cute::SM90_TMA_LOAD_MULTICAST_2D;
         if constexpr (kRight == Right::kTransposed) {
-          Multicast::copy(&b, full, kBothBlocks, kHint, to, depth, col);
+          MulticastBox(to, b, {depth, col}, full, kBothBlocks);
         } else {
-          Multicast::copy(&b, full, kBothBlocks, kHint, to, col, depth);
-          Multicast::copy(&b, full, kBothBlocks, kHint, to + kPanelCols * kPanelCols,
-                          col + kPanelCols, depth);
+          MulticastBox(to, b, {col, depth}, full, kBothBlocks);
+          MulticastBox(to + kPanelCols * kPanelCols, b, {col + kPanelCols, depth}, full,
+                       kBothBlocks);
         }
-        cute::SM90_TMA_LOAD_2D::copy(&a, full, kHint, &shared.a[slot], depth, row);
+        LoadBox(&shared.a[slot], a, int2{depth, row}, full);
       }
     }
   }
 
-  TEMPER_INLINE void Multiply(Shared& shared, int group) const {
-    Sums<kTileCols> sums;
-    Factor<kSideCols> waiting = {};
+  TEMPER_DEVICE void Multiply(Shared& shared, int group) const {
+    Accumulator<kTileCols> sums;
+    RegisterOperand<kSideCols> waiting = {};
     uint32_t n = 0;
     for (uint32_t stage = 0; Uniform(shared.claims.Read(n)) < tiling.size(); ++n) {
       for (int step = 0; step < tiling.steps; ++step, ++stage) {
-        shared.stages.WaitUntilFull(stage);
+        shared.stages.full.Wait(stage);
         StartStep(shared, stage % kStages, group, step > 0, sums);
         if (step > 0) {
-          cute::warpgroup_wait<1>();
+          WaitForWgmmas<1>();
           ReleaseStage(shared, stage - 1);
         }
         if (n > 0 && step == tiling.steps / 2) HandOver(shared, 2 * n - 1, group, waiting);
@@ -186,8 +174,8 @@ struct Product {
     if (n > 0) HandOver(shared, 2 * n - 1, group, waiting);
   }
 
-  TEMPER_INLINE void FinishTiles(Shared& shared) const {
-    constexpr int kRowsAtOnce = kFinishers / kPanelVectors;
+  TEMPER_DEVICE void RunEpilogue(Shared& shared) const {
+    constexpr int kRowsAtOnce = kEpilogueThreads / kPanelVectors;
     const int thread = threadIdx.x % kWarpgroup;
     const int vector = thread % kPanelVectors;
     for (uint32_t half = 0;; ++half) {
@@ -196,50 +184,47 @@ struct Product {
       const auto [first_row, tile_col] = tiling.Corner(index);
       const int first_col = tile_col + half % 2 * kPanelCols;
       const int col = first_col + vector * kVector;
-      for (int row = thread; row < kTileRows; row += kFinishers) {
-        finisher.Prefetch(first_row + row, first_col);
+      for (int row = thread; row < kTileRows; row += kEpilogueThreads) {
+        epilogue.Prefetch(first_row + row, first_col);
       }
-      auto next = finisher.Fetch(first_row + thread / kPanelVectors, col);
-      shared.halves.WaitUntilFull(half);
+      auto next = epilogue.Fetch(first_row + thread / kPanelVectors, col);
+      shared.halves.full.Wait(half);
       for (int row = thread / kPanelVectors; row < kTileRows; row += kRowsAtOnce) {
         const auto inputs = next;
         if (row + kRowsAtOnce < kTileRows)
-          next = finisher.Fetch(first_row + row + kRowsAtOnce, col);
+          next = epilogue.Fetch(first_row + row + kRowsAtOnce, col);
         const uint4 pair[2] = {shared.half.At(0, row, vector), shared.half.At(1, row, vector)};
-        finisher.Finish(first_row + row, col, pair, inputs);
+        epilogue.Finish(first_row + row, col, pair, inputs);
       }
-      shared.halves.Release(half);
+      shared.halves.empty.Arrive(half);
     }
   }
 
  private:
-  static TEMPER_INLINE void StartStep(const Shared& shared, uint32_t slot, int group, bool add,
-                                      Sums<kTileCols>& sums) {
+  static TEMPER_DEVICE void StartStep(const Shared& shared, uint32_t slot, int group, bool add,
+                                      Accumulator<kTileCols>& sums) {
     constexpr bool kAlongRows = kRight == Right::kTransposed;
-    using Instruction =
-        gmma::MMA_64x256x16_F32BF16BF16_SS<gmma::Major::K,
-                                           kAlongRows ? gmma::Major::K : gmma::Major::MN>;
-    cute::warpgroup_arrive();
+    BeginWgmmas();
 #pragma unroll
     for (int step = 0; step < kPanelCols / kStepDepth; ++step) {
-      Issue<Instruction>(
-          sums, std::make_integer_sequence<int, kTileCols / 2>{}, add || step > 0,
-          shared.a[slot].AlongRows(group * kGroupRows, step),
-          kAlongRows ? shared.b[slot].AlongRows(0, step) : shared.b[slot].DownColumns(step));
+      WgmmaFromShared<kTileCols, false, !kAlongRows>(
+          sums.values, shared.a[slot].AlongRows(group * kGroupRows, step),
+          kAlongRows ? shared.b[slot].AlongRows(0, step) : shared.b[slot].DownColumns(step),
+          add || step > 0);
     }
-    cute::warpgroup_commit_batch();
+    CommitWgmmas();
   }
 
   // A stage is refilled by both blocks, so each warp tells both.
-  static TEMPER_INLINE void ReleaseStage(Shared& shared, uint32_t stage) {
+  static TEMPER_DEVICE void ReleaseStage(Shared& shared, uint32_t stage) {
     const uint32_t lane = threadIdx.x % kWarp;
-    shared.stages.empty[stage % kStages].arrive(lane % kCluster, lane < kCluster);
+    ArriveInBlock(shared.stages.empty.barrier(stage), lane % kCluster, lane < kCluster);
   }
 
   template <int kHalf>
-  static TEMPER_INLINE Factor<kSideCols> RoundHalf(const Sums<kTileCols>& sums) {
+  static TEMPER_DEVICE RegisterOperand<kSideCols> RoundHalf(const Accumulator<kTileCols>& sums) {
     constexpr int kPanelPairs = kPanelCols / 4;
-    Factor<kSideCols> half;
+    RegisterOperand<kSideCols> half;
 #pragma unroll
     for (int i = 0; i < half.kSize; ++i) {
       const int pair = (i / kPanelPairs * 2 + kHalf) * kPanelPairs + i % kPanelPairs;
@@ -248,17 +233,15 @@ struct Product {
     return half;
   }
 
-  static TEMPER_INLINE void HandOver(Shared& shared, uint32_t half, int group,
-                                     const Factor<kSideCols>& x) {
+  static TEMPER_DEVICE void HandOver(Shared& shared, uint32_t half, int group,
+                                     const RegisterOperand<kSideCols>& x) {
     const int lane = threadIdx.x % kWarp;
     const int row = group * kGroupRows + threadIdx.x % kWarpgroup / kWarp * 16 + lane % 16;
-    shared.halves.WaitUntilEmpty(half);
+    shared.halves.empty.WaitForPrevious(half);
 #pragma unroll
     for (int square = 0; square < kSideCols / 16; ++square) {
-      const uint32_t* pairs = x.pairs + 4 * square;
-      uint4& to = shared.half.At(square / 4, row, square % 4 * 2 + lane / 16);
-      cute::SM90_U32x4_STSM_N::copy(pairs[0], pairs[1], pairs[2], pairs[3],
-                                    reinterpret_cast<cute::uint128_t&>(to));
+      StoreMatrices<false>(&shared.half.At(square / 4, row, square % 4 * 2 + lane / 16),
+                           x.pairs + 4 * square);
     }
     shared.halves.Fill(half);
   }
@@ -266,41 +249,41 @@ struct Product {
 
 template <typename Pass>
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
-    ProductKernel(const __grid_constant__ Pass pass) {
+    GemmKernel(const TEMPER_GRID_CONSTANT Pass pass) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Pass::Shared*>(memory);
   if (threadIdx.x == 0) {
     shared.stages.Init(1, kCluster * 2 * kGroupWarps);
-    shared.halves.Init(2 * kGroupWarps * kWarp, kFinishers);
+    shared.halves.Init(2 * kGroupWarps * kWarp, kEpilogueThreads);
     shared.claims.Init();
-    cute::prefetch_tma_descriptor(&pass.a);
-    cute::prefetch_tma_descriptor(&pass.b);
-    cutlass::arch::fence_barrier_init();
+    PrefetchMap(pass.a);
+    PrefetchMap(pass.b);
+    FenceBarrierInits();
   }
-  cute::cluster_sync();
+  SyncCluster();
   FollowPrevious();
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < 2 * kGroupWarps) {
-    cutlass::arch::warpgroup_reg_alloc<200>();
+    GrowRegisters<200>();
     pass.Multiply(shared, warp / kGroupWarps);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<104>();
+    ShrinkRegisters<104>();
     if (warp < kThreads / kWarp - 1) {
-      pass.FinishTiles(shared);
+      pass.RunEpilogue(shared);
     } else if (FirstLane()) {
       pass.Load(shared);
     }
   }
   // The other block may still signal to this one's barriers.
-  __syncwarp();
-  cute::cluster_sync();
+  SyncWarp();
+  SyncCluster();
 }
 
 // The first sides cover `cols` columns, `col_step` apart.
-template <Right kRight, typename Finisher>
+template <Right kRight, typename Epilogue>
 void Multiply(const Matrix& a, const Matrix& b, int cols, int col_step, int second_side,
-              const Finisher& finisher, const ProductQueue& queue) {
-  using Pass = Product<kRight, Finisher>;
+              const Epilogue& epilogue, const GemmQueue& queue) {
+  using Pass = Gemm<kRight, Epilogue>;
   constexpr int kBytes = sizeof(typename Pass::Shared);
   static_assert(kBytes <= 227 << 10);
   const Pass pass = {
@@ -312,13 +295,13 @@ void Multiply(const Matrix& a, const Matrix& b, int cols, int col_step, int seco
                  .col_step = col_step,
                  .second_side = second_side,
                  .steps = static_cast<int>(DivideUp(a.cols, kPanelCols))},
-      .finisher = finisher};
+      .epilogue = epilogue};
   const unsigned clusters = std::min<unsigned>(
       pass.tiling.size(), DeviceAttribute(cudaDevAttrMultiProcessorCount) / kCluster);
-  cudaFuncSetAttribute(ProductKernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  Launch(ProductKernel<Pass>, {clusters * kCluster, kThreads, queue.stream, kBytes}, pass);
+  cudaFuncSetAttribute(GemmKernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  Launch(GemmKernel<Pass>, {clusters * kCluster, kThreads, queue.stream, kBytes}, pass);
 }
 
-}  // namespace temper::kernels::products
+}  // namespace temper::kernels::gemm
 
-#endif  // TEMPER_KERNELS_PRODUCTS_PRODUCT_CUH_
+#endif  // TEMPER_KERNELS_GEMM_GEMM_CUH_

@@ -1,25 +1,25 @@
-// The ways to finish a product's tiles.
+// A linear layer's GEMMs, and their epilogues.
 #include "kernels/gates.cuh"
-#include "kernels/products/product.cuh"
+#include "kernels/gemm/gemm.cuh"
 
 namespace temper::kernels {
-namespace products {
+namespace gemm {
 namespace {
 
-TEMPER_INLINE void FetchToL2(const Matrix& m, int row, int col) {
+TEMPER_DEVICE void FetchToL2(const Matrix& m, int row, int col) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(Address(m, row, col)));
 }
 
 struct WithoutInputs {
   struct Inputs {};
-  TEMPER_INLINE void Prefetch(int /*row*/, int /*col*/) const {}
-  TEMPER_INLINE Inputs Fetch(int /*row*/, int /*col*/) const { return {}; }
+  TEMPER_DEVICE void Prefetch(int /*row*/, int /*col*/) const {}
+  TEMPER_DEVICE Inputs Fetch(int /*row*/, int /*col*/) const { return {}; }
 };
 
 struct Plain : WithoutInputs {
   Matrix out;
 
-  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
+  TEMPER_DEVICE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       if (Holds(out, row, col)) Write(out, row, col, pair[side]);
     }
@@ -34,18 +34,18 @@ struct Addition {
     uint4 sides[2];
   };
 
-  TEMPER_INLINE void Prefetch(int row, int col) const {
+  TEMPER_DEVICE void Prefetch(int row, int col) const {
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       if (Holds(out, row, col)) FetchToL2(addend, row, col);
     }
   }
 
-  TEMPER_INLINE Inputs Fetch(int row, int col) const {
+  TEMPER_DEVICE Inputs Fetch(int row, int col) const {
     return {{LoadIf(Holds(out, row, col), addend, row, col),
              LoadIf(Holds(out, row, col + kSideCols), addend, row, col + kSideCols)}};
   }
 
-  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
+  TEMPER_DEVICE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       Floats sum = Unpack(pair[side]);
       for (int i = 0; i < kVector; ++i) sum[i] += Unpack(in.sides[side])[i];
@@ -60,7 +60,7 @@ struct Activation : WithoutInputs {
   Matrix gate_up;
   Matrix y;
 
-  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
+  TEMPER_DEVICE void Finish(int row, int col, const uint4 (&pair)[2], Inputs) const {
     if (!Holds(y, row, col)) return;
     Write(gate_up, row, col, pair[0]);
     Write(gate_up, row, y.cols + col, pair[1]);
@@ -77,7 +77,7 @@ struct ActivationBackward {
     uint4 gate[2], up[2];
   };
 
-  TEMPER_INLINE void Prefetch(int row, int col) const {
+  TEMPER_DEVICE void Prefetch(int row, int col) const {
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       if (!Holds(y, row, col)) return;
       FetchToL2(gate_up, row, col);
@@ -85,7 +85,7 @@ struct ActivationBackward {
     }
   }
 
-  TEMPER_INLINE Inputs Fetch(int row, int col) const {
+  TEMPER_DEVICE Inputs Fetch(int row, int col) const {
     Inputs inputs = {};
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       if (!Holds(y, row, col)) continue;
@@ -95,7 +95,7 @@ struct ActivationBackward {
     return inputs;
   }
 
-  TEMPER_INLINE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
+  TEMPER_DEVICE void Finish(int row, int col, const uint4 (&pair)[2], const Inputs& in) const {
     for (int side = 0; side < 2; ++side, col += kSideCols) {
       if (!Holds(y, row, col)) continue;
       const SwiGluGradients out(Unpack(pair[side]), Unpack(in.gate[side]), Unpack(in.up[side]));
@@ -107,7 +107,7 @@ struct ActivationBackward {
 };
 
 template <Right kRight>
-void MultiplyAndAdd(Matrix a, Matrix b, Matrix addend, Matrix out, ProductQueue queue) {
+void MultiplyAndAdd(Matrix a, Matrix b, Matrix addend, Matrix out, GemmQueue queue) {
   if (addend.data == nullptr) {
     Multiply<kRight>(a, b, out.cols, kTileCols, kSideCols, Plain{{}, out}, queue);
   } else {
@@ -116,14 +116,14 @@ void MultiplyAndAdd(Matrix a, Matrix b, Matrix addend, Matrix out, ProductQueue 
 }
 
 }  // namespace
-}  // namespace products
+}  // namespace gemm
 
-using products::kSideCols;
-using products::kTileCols;
-using products::Multiply;
-using products::Right;
+using gemm::kSideCols;
+using gemm::kTileCols;
+using gemm::Multiply;
+using gemm::Right;
 
-bool ProductSuitsKernels(int64_t rows, int64_t cols, int64_t depth) {
+bool GemmSuitsKernels(int64_t rows, int64_t cols, int64_t depth) {
   constexpr int64_t kFewestTiles = 60;
   constexpr int64_t kLeastDepth = 256;
   // Long sums into a narrow result are quicker in cuBLASLt.
@@ -133,23 +133,23 @@ bool ProductSuitsKernels(int64_t rows, int64_t cols, int64_t depth) {
          DivideUp(rows, kTileCols) * DivideUp(cols, kTileCols) >= kFewestTiles;
 }
 
-void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, ProductQueue queue) {
-  products::MultiplyAndAdd<Right::kTransposed>(x, weight, residual, y, queue);
+void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, GemmQueue queue) {
+  gemm::MultiplyAndAdd<Right::kTransposed>(x, weight, residual, y, queue);
 }
 
-void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, ProductQueue queue) {
-  products::MultiplyAndAdd<Right::kPlain>(dy, weight, addend, dx, queue);
+void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, GemmQueue queue) {
+  gemm::MultiplyAndAdd<Right::kPlain>(dy, weight, addend, dx, queue);
 }
 
-void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, ProductQueue queue) {
+void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, GemmQueue queue) {
   Multiply<Right::kTransposed>(x, weight, y.cols, kSideCols, y.cols,
-                               products::Activation{{}, gate_up, y}, queue);
+                               gemm::Activation{{}, gate_up, y}, queue);
 }
 
 void LinearSwiGluBackward(Matrix d_out, Matrix weight, Matrix y, Matrix gate_up, Matrix d_gate_up,
-                          ProductQueue queue) {
+                          GemmQueue queue) {
   Multiply<Right::kPlain>(d_out, weight, y.cols, kTileCols, kSideCols,
-                          products::ActivationBackward{gate_up, d_gate_up, y}, queue);
+                          gemm::ActivationBackward{gate_up, d_gate_up, y}, queue);
 }
 
 }  // namespace temper::kernels
