@@ -49,6 +49,7 @@ __global__ void ColumnSumsKernel(Matrix x, float* partials) {
 
 void AddPartialSums(const float* partials, int rows, int cols, float* total, float* second_total,
                     cudaStream_t stream) {
+  if (total == nullptr) return;
   const dim3 grid(DivideUp(cols, kWarp), second_total == nullptr ? 1 : 2);
   Launch(AddPartialSumsKernel, {grid, dim3(kWarp, kWarp), stream}, partials, rows, cols, total,
          second_total);

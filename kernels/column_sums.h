@@ -6,7 +6,7 @@
 namespace temper::kernels {
 
 // Adds the sum of `rows` contiguous rows to `total`. With `second_total`, as many rows follow for
-// that one.
+// that one. Does nothing without `total`.
 void AddPartialSums(const float* partials, int rows, int cols, float* total, float* second_total,
                     cudaStream_t stream);
 

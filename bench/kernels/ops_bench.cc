@@ -200,6 +200,17 @@ void TimeFused(Timer& timer, Ops& ops, const OpsShape& s) {
   timer.Computing("LinearSwiGluBackward", 2.0 * kTokens * h * n, [&](Operands&) {
     ops.LinearSwiGluBackward(x, table.Rows(0, n).Reshaped(h, n), y, gate_up, d_gate_up);
   });
+  constexpr int kRank = 16;
+  const Tensor low = Rows(o, 2 * kRank), b = table.Rows(0, n).Reshaped(n * h / kRank, kRank);
+  const LoraTerm lora = {low, {{0, b.Rows(0, n)}, {n, b.Rows(n, n)}}};
+  timer.Computing("LoraLinearSwiGlu", 4.0 * kTokens * h * n, [&](Operands&) {
+    ops.LoraLinearSwiGlu(x, table.Rows(0, 2 * n), {}, lora, gate_up, y);
+  });
+  timer.Computing("LoraLinearSwiGluBackward", 2.0 * kTokens * h * n, [&](Operands&) {
+    const Tensor weight = table.Rows(0, n).Reshaped(h, n);
+    ops.LoraLinearSwiGluBackward(x, weight, low.Cols(0, kRank), weight.Rows(0, kRank), y, gate_up,
+                                 d_gate_up);
+  });
   const Tensor logits = o.Take(kBf16, kHeadRows, s.vocab), losses = Small(o, kHeadRows);
   const Tensor d_table = o.Take(kF32, s.vocab, h), rows = x.Rows(0, kHeadRows);
   timer.Computing("HeadLoss", 6.0 * kHeadRows * h * s.vocab, [&](Operands&) {

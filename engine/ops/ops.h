@@ -101,6 +101,17 @@ struct DeltaInputs {
   Tensor dt_bias;  // [value_heads]
 };
 
+// What LoRA adds to a linear layer's result: low_i b_i^T in each part's columns.
+struct LoraTerm {
+  struct Part {
+    int64_t first_output = 0;
+    Tensor b;  // [outputs, rank]
+  };
+
+  Tensor low;               // [tokens, parts * rank]: scale x A^T
+  std::vector<Part> parts;  // Of one rank, and on different columns.
+};
+
 // Which elements dropout keeps. Row r is token first_row + r or, with `targets`, the token
 // target_rows[first_row + r]. Whether an element is kept depends only on the seed, its token's key
 // and its column.
@@ -137,8 +148,9 @@ struct AdamStep {
 // Activations, their gradients and matrices of weights have the compute type, bf16 in the CUDA
 // form. Small parameters (norms, biases, gates, filters) and all parameters' gradients are fp32.
 // An activation has a row a token, and may be some columns of a wider matrix. Gradients of small
-// parameters are added to; every other output is overwritten unless its operation says otherwise.
-// An empty tensor stands for an optional argument that is absent.
+// parameters are added to, and an operation's may all be absent. Every other output is overwritten
+// unless its operation says otherwise. An empty tensor stands for an optional argument that is
+// absent.
 //
 // Operations are queued in order and wait for nothing. Not thread-safe.
 class Ops {
@@ -197,6 +209,47 @@ class Ops {
   virtual void LinearSwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
                                     const Operand& gate_up, const Operand& d_gate_up) {
     LinearBackwardInput(d_out, weight, y.plain);
+    SwiGluBackward(y, gate_up, d_gate_up);
+  }
+
+  // Linear, LinearSwiGlu and their inputs' gradients, each with LoRA's term, which a form may take
+  // as more steps of the large GEMM's sums. Backward the term is d_low a, with `a` [parts * rank,
+  // in]. Without parts, or with an empty d_low, they are the plain operations. They are quickest if
+  // the rows of low and d_low are aligned to 16 bytes.
+  virtual void LoraLinear(const Operand& x, const Operand& weight, Tensor bias,
+                          const LoraTerm& lora, Tensor residual, Tensor y) {
+    int64_t adapted = 0;
+    for (const LoraTerm::Part& part : lora.parts) adapted += part.b.rows;
+    // If the term covers y it goes first: the large GEMM then reads it in its epilogue, which saves
+    // a pass over y.
+    const bool term_first = adapted == y.cols;
+    if (!term_first) Linear(x, weight, bias, residual, y);
+    const Tensor addend = term_first ? residual : y;
+    int64_t first_low = 0;
+    for (const auto& [first, b] : lora.parts) {
+      Linear(lora.low.Cols(first_low, b.cols), b, {},
+             addend.empty() ? Tensor() : addend.Cols(first, b.rows), y.Cols(first, b.rows));
+      first_low += b.cols;
+    }
+    if (term_first) Linear(x, weight, bias, y, y);
+  }
+  virtual void LoraLinearSwiGlu(const Operand& x, const Operand& weight, Tensor bias,
+                                const LoraTerm& lora, const Operand& gate_up, const Operand& y) {
+    if (lora.parts.empty()) return LinearSwiGlu(x, weight, bias, gate_up, y);
+    LoraLinear(x, weight, bias, lora, {}, gate_up.plain);
+    SwiGlu(gate_up, y);
+  }
+  virtual void LoraLinearBackwardInput(const Operand& dy, const Operand& weight, Tensor d_low,
+                                       Tensor a, Tensor dx) {
+    if (d_low.empty()) return LinearBackwardInput(dy, weight, dx);
+    LinearBackwardInput(d_low, a, dx);
+    AddLinearBackwardInput(dy, weight, dx);
+  }
+  virtual void LoraLinearSwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low,
+                                        Tensor a, const Operand& y, const Operand& gate_up,
+                                        const Operand& d_gate_up) {
+    if (d_low.empty()) return LinearSwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
+    LoraLinearBackwardInput(d_out, weight, d_low, a, y.plain);
     SwiGluBackward(y, gate_up, d_gate_up);
   }
 

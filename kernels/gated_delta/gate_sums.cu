@@ -23,6 +23,7 @@ TEMPER_KERNEL(32, 1) void GateSumsKernel(Problem p, const int32_t* count) {
 }  // namespace
 
 void LaunchGateSums(const Problem& problem, const Device& device, const int32_t* count) {
+  if (problem.d_a_log == nullptr) return;
   Launch(GateSumsKernel, problem.value_heads, 32, 0, device, problem, count);
 }
 

@@ -250,8 +250,10 @@ void GatedDeltaBackward(const GatedDeltaContext& context, const GatedDeltaInputs
   SplitQkv(shape, d_in.qkv, "d_qkv", problem.dq, problem.dk, problem.dv);
   problem.da = CheckedRows(d_in.a, shape.value_heads, 2, "da");
   problem.db = CheckedRows(d_in.b, shape.value_heads, 2, "db");
-  problem.d_a_log = Checked(d_in.a_log, 4, "d_a_log");
-  problem.d_dt_bias = Checked(d_in.dt_bias, 4, "d_dt_bias");
+  if (d_in.a_log != nullptr || d_in.dt_bias != nullptr) {
+    problem.d_a_log = Checked(d_in.a_log, 4, "d_a_log");
+    problem.d_dt_bias = Checked(d_in.dt_bias, 4, "d_dt_bias");
+  }
   const Device device = FindDevice(context);
   if (saved == nullptr) LaunchPrepare(problem, device);
   if (shape.hopper) {

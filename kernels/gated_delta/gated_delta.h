@@ -50,8 +50,8 @@ struct GatedDeltaGradients {
   GatedDeltaColumns<void> qkv;
   GatedDeltaColumns<void> a;
   GatedDeltaColumns<void> b;
-  float* a_log = nullptr;    // Added to.
-  float* dt_bias = nullptr;  // Added to.
+  float* a_log = nullptr;  // Added to, as is the next. Both may be absent.
+  float* dt_bias = nullptr;
 };
 
 // What both passes need beside their operands. Pointers are to device memory.

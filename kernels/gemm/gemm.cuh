@@ -6,6 +6,8 @@
 // rounded to bf16, in shared memory. Three epilogue warps finish it from there while the next tile
 // is multiplied, so what they read, compute and write takes no time from the tensor cores. There is
 // room for half a tile; the other half waits in registers.
+//
+// LoRA's term is a second pair of operands, which only the loading warp tells from the first.
 #ifndef TEMPER_KERNELS_GEMM_GEMM_CUH_
 #define TEMPER_KERNELS_GEMM_GEMM_CUH_
 
@@ -73,6 +75,7 @@ struct Tiling {
   int col_step;     // From a tile's first column to the next tile's.
   int second_side;  // From a tile's first column to that of its second side.
   int steps;        // Of a tile's sums.
+  int first_steps;  // Those from the first pair of operands.
 
   __host__ __device__ uint32_t size() const { return down * across; }
 
@@ -116,8 +119,8 @@ struct Gemm {
     Claims claims;
   };
 
-  CUtensorMap a;
-  CUtensorMap b;
+  CUtensorMap a[2];
+  CUtensorMap b[2];
   Tiling tiling;
   Epilogue epilogue;
 
@@ -135,19 +138,20 @@ struct Gemm {
       const int col = first_col + side * tiling.second_side;
       for (int step = 0; step < tiling.steps; ++step, ++stage) {
         const uint32_t slot = stage % kStages;
-        const int depth = step * kPanelCols;
+        const int pair = step < tiling.first_steps ? 0 : 1;
+        const int depth = (step - pair * tiling.first_steps) * kPanelCols;
         shared.stages.empty.WaitForPrevious(stage);
         uint64_t& full = shared.stages.full.barrier(stage);
         ArriveExpecting(full, sizeof(shared.a[0]) + sizeof(shared.b[0]));
         uint16_t* to = shared.b[slot].elements + side * kSideCols * kPanelCols;
         if constexpr (kRight == Right::kTransposed) {
-          MulticastBox(to, b, {depth, col}, full, kBothBlocks);
+          MulticastBox(to, b[pair], {depth, col}, full, kBothBlocks);
         } else {
-          MulticastBox(to, b, {col, depth}, full, kBothBlocks);
-          MulticastBox(to + kPanelCols * kPanelCols, b, {col + kPanelCols, depth}, full,
+          MulticastBox(to, b[pair], {col, depth}, full, kBothBlocks);
+          MulticastBox(to + kPanelCols * kPanelCols, b[pair], {col + kPanelCols, depth}, full,
                        kBothBlocks);
         }
-        LoadBox(&shared.a[slot], a, int2{depth, row}, full);
+        LoadBox(&shared.a[slot], a[pair], int2{depth, row}, full);
       }
     }
   }
@@ -256,8 +260,8 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     shared.stages.Init(1, kCluster * 2 * kGroupWarps);
     shared.halves.Init(2 * kGroupWarps * kWarp, kEpilogueThreads);
     shared.claims.Init();
-    PrefetchMap(pass.a);
-    PrefetchMap(pass.b);
+    PrefetchMap(pass.a[0]);
+    PrefetchMap(pass.b[0]);
     FenceBarrierInits();
   }
   SyncCluster();
@@ -281,20 +285,26 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 
 // The first sides cover `cols` columns, `col_step` apart.
 template <Right kRight, typename Epilogue>
-void Multiply(const Matrix& a, const Matrix& b, int cols, int col_step, int second_side,
-              const Epilogue& epilogue, const GemmQueue& queue) {
+void Multiply(const Matrix& a, const Matrix& b, const LowRank& low_rank, int cols, int col_step,
+              int second_side, const Epilogue& epilogue, const GemmQueue& queue) {
   using Pass = Gemm<kRight, Epilogue>;
   constexpr int kBytes = sizeof(typename Pass::Shared);
   static_assert(kBytes <= 227 << 10);
+  constexpr int kRightRows = kRight == Right::kTransposed ? kSideCols : kPanelCols;
+  const auto optional = [](const Matrix& m, int rows) {
+    return m.data == nullptr ? CUtensorMap{} : PanelMap(m, rows);
+  };
+  const int first_steps = DivideUp(a.cols, kPanelCols);
   const Pass pass = {
-      .a = PanelMap(a, kTileRows),
-      .b = PanelMap(b, kRight == Right::kTransposed ? kSideCols : kPanelCols),
+      .a = {PanelMap(a, kTileRows), optional(low_rank.left, kTileRows)},
+      .b = {PanelMap(b, kRightRows), optional(low_rank.right, kRightRows)},
       .tiling = {.counter = queue.counter,
                  .down = static_cast<uint32_t>(DivideUp(a.rows, kCluster * kTileRows)),
                  .across = static_cast<uint32_t>(DivideUp(cols, col_step)),
                  .col_step = col_step,
                  .second_side = second_side,
-                 .steps = static_cast<int>(DivideUp(a.cols, kPanelCols))},
+                 .steps = static_cast<int>(first_steps + DivideUp(low_rank.left.cols, kPanelCols)),
+                 .first_steps = first_steps},
       .epilogue = epilogue};
   const unsigned clusters = std::min<unsigned>(
       pass.tiling.size(), DeviceAttribute(cudaDevAttrMultiProcessorCount) / kCluster);

@@ -14,18 +14,27 @@ struct GemmQueue {
   cudaStream_t stream = nullptr;
 };
 
+// An optional second pair of operands, whose sums continue the first's. `right` is stored as the
+// weight is. They may have any width, and what one has past the other's end counts for nothing.
+struct LowRank {
+  Matrix left;
+  Matrix right;
+};
+
 // The kernels serve any sizes, but have one large tile, which suits only these.
 bool GemmSuitsKernels(int64_t rows, int64_t cols, int64_t depth);
 
 // y = x weight^T + residual, which is optional and may be y.
-void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, GemmQueue queue);
+void Linear(Matrix x, Matrix weight, LowRank low_rank, Matrix residual, Matrix y, GemmQueue queue);
 // dx = dy weight + addend, likewise.
-void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, GemmQueue queue);
+void LinearBackwardInput(Matrix dy, Matrix weight, LowRank low_rank, Matrix addend, Matrix dx,
+                         GemmQueue queue);
 // gate_up = x weight^T, then SwiGlu(gate_up, y).
-void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, GemmQueue queue);
+void LinearSwiGlu(Matrix x, Matrix weight, LowRank low_rank, Matrix gate_up, Matrix y,
+                  GemmQueue queue);
 // y = d_out weight, then SwiGluBackward(y, gate_up, d_gate_up).
-void LinearSwiGluBackward(Matrix d_out, Matrix weight, Matrix y, Matrix gate_up, Matrix d_gate_up,
-                          GemmQueue queue);
+void LinearSwiGluBackward(Matrix d_out, Matrix weight, LowRank low_rank, Matrix y, Matrix gate_up,
+                          Matrix d_gate_up, GemmQueue queue);
 
 }  // namespace temper::kernels
 

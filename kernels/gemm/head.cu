@@ -147,7 +147,7 @@ void HeadLoss(const HeadProblem& p, Matrix unscaled, float* losses, GemmQueue qu
   using namespace gemm;
   const Scratch scratch(p);
   Launch(ShiftsKernel, {DivideUp(p.x.rows * kWarp, kBlock), kBlock, queue.stream}, p);
-  Multiply<Right::kTransposed>(p.x, p.weight, unscaled.cols, kTileCols, kSideCols,
+  Multiply<Right::kTransposed>(p.x, p.weight, {}, unscaled.cols, kTileCols, kSideCols,
                                Exponentials{unscaled, scratch}, queue);
   AddPartialSums(scratch.partial_sums, HalfTilesAcross(unscaled.cols), p.x.rows, scratch.sums,
                  nullptr, queue.stream);

@@ -107,11 +107,12 @@ struct ActivationBackward {
 };
 
 template <Right kRight>
-void MultiplyAndAdd(Matrix a, Matrix b, Matrix addend, Matrix out, GemmQueue queue) {
+void MultiplyAndAdd(Matrix a, Matrix b, LowRank low_rank, Matrix addend, Matrix out,
+                    GemmQueue queue) {
   if (addend.data == nullptr) {
-    Multiply<kRight>(a, b, out.cols, kTileCols, kSideCols, Plain{{}, out}, queue);
+    Multiply<kRight>(a, b, low_rank, out.cols, kTileCols, kSideCols, Plain{{}, out}, queue);
   } else {
-    Multiply<kRight>(a, b, out.cols, kTileCols, kSideCols, Addition{addend, out}, queue);
+    Multiply<kRight>(a, b, low_rank, out.cols, kTileCols, kSideCols, Addition{addend, out}, queue);
   }
 }
 
@@ -133,22 +134,24 @@ bool GemmSuitsKernels(int64_t rows, int64_t cols, int64_t depth) {
          DivideUp(rows, kTileCols) * DivideUp(cols, kTileCols) >= kFewestTiles;
 }
 
-void Linear(Matrix x, Matrix weight, Matrix residual, Matrix y, GemmQueue queue) {
-  gemm::MultiplyAndAdd<Right::kTransposed>(x, weight, residual, y, queue);
+void Linear(Matrix x, Matrix weight, LowRank low_rank, Matrix residual, Matrix y, GemmQueue queue) {
+  gemm::MultiplyAndAdd<Right::kTransposed>(x, weight, low_rank, residual, y, queue);
 }
 
-void LinearBackwardInput(Matrix dy, Matrix weight, Matrix addend, Matrix dx, GemmQueue queue) {
-  gemm::MultiplyAndAdd<Right::kPlain>(dy, weight, addend, dx, queue);
+void LinearBackwardInput(Matrix dy, Matrix weight, LowRank low_rank, Matrix addend, Matrix dx,
+                         GemmQueue queue) {
+  gemm::MultiplyAndAdd<Right::kPlain>(dy, weight, low_rank, addend, dx, queue);
 }
 
-void LinearSwiGlu(Matrix x, Matrix weight, Matrix gate_up, Matrix y, GemmQueue queue) {
-  Multiply<Right::kTransposed>(x, weight, y.cols, kSideCols, y.cols,
+void LinearSwiGlu(Matrix x, Matrix weight, LowRank low_rank, Matrix gate_up, Matrix y,
+                  GemmQueue queue) {
+  Multiply<Right::kTransposed>(x, weight, low_rank, y.cols, kSideCols, y.cols,
                                gemm::Activation{{}, gate_up, y}, queue);
 }
 
-void LinearSwiGluBackward(Matrix d_out, Matrix weight, Matrix y, Matrix gate_up, Matrix d_gate_up,
-                          GemmQueue queue) {
-  Multiply<Right::kPlain>(d_out, weight, y.cols, kTileCols, kSideCols,
+void LinearSwiGluBackward(Matrix d_out, Matrix weight, LowRank low_rank, Matrix y, Matrix gate_up,
+                          Matrix d_gate_up, GemmQueue queue) {
+  Multiply<Right::kPlain>(d_out, weight, low_rank, y.cols, kTileCols, kSideCols,
                           gemm::ActivationBackward{gate_up, d_gate_up, y}, queue);
 }
 

@@ -163,14 +163,39 @@ class CudaOps final : public Ops {
 
   void LinearSwiGlu(const Operand& x, const Operand& weight, Tensor bias, const Operand& gate_up,
                     const Operand& y) override {
-    if (bias.empty() && linear_.TrySwiGlu(x, weight, gate_up, y)) return;
+    if (bias.empty() && linear_.TrySwiGlu(x, weight, {}, gate_up, y)) return;
     Ops::LinearSwiGlu(x, weight, bias, gate_up, y);
   }
 
   void LinearSwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
                             const Operand& gate_up, const Operand& d_gate_up) override {
-    if (linear_.TrySwiGluBackward(d_out, weight, y, gate_up, d_gate_up)) return;
+    if (linear_.TrySwiGluBackward(d_out, weight, {}, {}, y, gate_up, d_gate_up)) return;
     Ops::LinearSwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
+  }
+
+  void LoraLinear(const Operand& x, const Operand& weight, Tensor bias, const LoraTerm& lora,
+                  Tensor residual, Tensor y) override {
+    if (bias.empty() && linear_.TryForward(x, weight, lora, residual, y)) return;
+    Ops::LoraLinear(x, weight, bias, lora, residual, y);
+  }
+
+  void LoraLinearSwiGlu(const Operand& x, const Operand& weight, Tensor bias, const LoraTerm& lora,
+                        const Operand& gate_up, const Operand& y) override {
+    if (bias.empty() && linear_.TrySwiGlu(x, weight, lora, gate_up, y)) return;
+    Ops::LoraLinearSwiGlu(x, weight, bias, lora, gate_up, y);
+  }
+
+  void LoraLinearBackwardInput(const Operand& dy, const Operand& weight, Tensor d_low, Tensor a,
+                               Tensor dx) override {
+    if (linear_.TryBackwardInput(dy, weight, d_low, a, Write::kOverwrite, dx)) return;
+    Ops::LoraLinearBackwardInput(dy, weight, d_low, a, dx);
+  }
+
+  void LoraLinearSwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low, Tensor a,
+                                const Operand& y, const Operand& gate_up,
+                                const Operand& d_gate_up) override {
+    if (linear_.TrySwiGluBackward(d_out, weight, d_low, a, y, gate_up, d_gate_up)) return;
+    Ops::LoraLinearSwiGluBackward(d_out, weight, d_low, a, y, gate_up, d_gate_up);
   }
 
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
@@ -182,7 +207,8 @@ class CudaOps final : public Ops {
 
   void QkRotaryBackward(Tensor dq, Tensor dk, Tensor projected, Tensor q_weight, Tensor k_weight,
                         Tensor d_projected, Tensor d_q_weight, Tensor d_k_weight) override {
-    Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
+    Require(q_weight.empty() == k_weight.empty() && d_q_weight.empty() == d_k_weight.empty(),
+            "both weights or neither, and the same of their gradients");
     Launch(kernels::QkRotaryBackward, Rotary(),
            kernels::RotaryHeads{Queries(projected), QueryStep(), NormScale(q_weight), ByToken(dq),
                                 Queries(d_projected), AsFloats(d_q_weight)},

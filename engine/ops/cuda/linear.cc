@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/ops/cuda/arguments.h"
+#include "kernels/block_diagonal.h"
 #include "kernels/vectors.h"
 
 namespace temper::engine::cuda_ops {
@@ -31,6 +32,23 @@ void RequireSize(const Tensor& t, int64_t rows, int64_t cols, Caller caller = Ca
   Require(t.rows == rows && t.cols == cols, "matrices whose sizes agree", caller);
 }
 
+// TMA wants an aligned stride even of a single row.
+bool TmaReads(const Tensor& t) {
+  return t.empty() || (RowsAreAligned(t) && t.stride % kernels::kVector == 0);
+}
+
+kernels::LowRank BackwardTerm(const Tensor& d_low, const Tensor& a, const Tensor& dx) {
+  if (d_low.empty()) return {};
+  RequireSize(d_low, dx.rows, a.rows);
+  RequireSize(a, d_low.cols, dx.cols);
+  return {AsMatrix(d_low), AsMatrix(a)};
+}
+
+Tensor BlockDiagonalIn(const Tensor& workspace, const LoraTerm& lora, int64_t outputs) {
+  return Tensor::Matrix(workspace.data, DType::kBF16, outputs,
+                        RoundUp(lora.low.cols, kernels::kVector));
+}
+
 }  // namespace
 
 int64_t LinearOps::WidestOutput(const OpsShape& shape) {
@@ -49,7 +67,8 @@ int64_t LinearOps::WorkspaceBytes(const OpsShape& shape) {
 }
 
 LinearOps::LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t stream)
-    : spare_(workspace.Cols(CublasLt::kWorkspaceBytes, workspace.cols - CublasLt::kWorkspaceBytes)),
+    : workspace_(workspace),
+      spare_(workspace.Cols(CublasLt::kWorkspaceBytes, workspace.cols - CublasLt::kWorkspaceBytes)),
       bias_(bias),
       queue_{counter.as<uint32_t>(), stream},
       library_(workspace.data, stream) {
@@ -58,13 +77,7 @@ LinearOps::LinearOps(Tensor workspace, Tensor bias, Tensor counter, cudaStream_t
 
 void LinearOps::Forward(const Operand& x, const Operand& weight, Tensor bias, Tensor residual,
                         Tensor y) {
-  if (bias.empty() && OwnKernelTakes(x, weight, y) && RowsAreAligned(residual)) {
-    RequireSize(weight.plain, y.cols, x.cols());
-    if (!residual.empty()) RequireSize(residual, y.rows, y.cols);
-    kernels::Linear(AsMatrix(x.plain), AsMatrix(weight.plain), AsMatrix(residual), AsMatrix(y),
-                    queue_);
-    return CheckLaunch();
-  }
+  if (bias.empty() && TryForward(x, weight, {}, residual, y)) return;
   Require(bias.size() <= bias_.size(), "a bias no wider than a layer's widest projection");
   kernels::RoundToBf16(AsFloats(bias), bias.size(), bias_.as<uint16_t>(), queue_.stream);
   CheckLaunch();
@@ -78,13 +91,7 @@ void LinearOps::Forward(const Operand& x, const Operand& weight, Tensor bias, Te
 }
 
 void LinearOps::BackwardInput(const Operand& dy, const Operand& weight, Write write, Tensor dx) {
-  if (OwnKernelTakes(dy, weight, dx)) {
-    RequireSize(weight.plain, dy.cols(), dx.cols);
-    kernels::LinearBackwardInput(AsMatrix(dy.plain), AsMatrix(weight.plain),
-                                 AsMatrix(write == Write::kAdd ? dx : Tensor{}), AsMatrix(dx),
-                                 queue_);
-    return CheckLaunch();
-  }
+  if (TryBackwardInput(dy, weight, {}, {}, write, dx)) return;
   Tensor room = spare_;
   Gemm gemm = dy.has_fp8() && weight.has_fp8() ? InFp8(dy.fp8, dy, Transposed(weight, room), weight)
                                                : Gemm{.left = dy.plain, .right = weight.plain};
@@ -103,24 +110,56 @@ void LinearOps::BackwardWeight(const Operand& dy, const Operand& x, Write write,
   library_.Run(gemm);
 }
 
-bool LinearOps::TrySwiGlu(const Operand& x, const Operand& weight, const Operand& gate_up,
-                          const Operand& y) {
-  if (!OwnKernelTakes(x, weight, gate_up) || y.has_fp8()) return false;
+bool LinearOps::TryForward(const Operand& x, const Operand& weight, const LoraTerm& lora,
+                           Tensor residual, Tensor y) {
+  if (!OwnKernelTakes(x, weight, y) || !OwnKernelTakes(lora, y.cols) || !RowsAreAligned(residual)) {
+    return false;
+  }
+  RequireSize(weight.plain, y.cols, x.cols());
+  if (!residual.empty()) RequireSize(residual, y.rows, y.cols);
+  kernels::Linear(AsMatrix(x.plain), AsMatrix(weight.plain), Joined(lora, y.rows, y.cols),
+                  AsMatrix(residual), AsMatrix(y), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TryBackwardInput(const Operand& dy, const Operand& weight, Tensor d_low, Tensor a,
+                                 Write write, Tensor dx) {
+  if (!OwnKernelTakes(dy, weight, dx) || !TmaReads(d_low) || !TmaReads(a)) return false;
+  RequireSize(weight.plain, dy.cols(), dx.cols);
+  kernels::LinearBackwardInput(
+      AsMatrix(dy.plain), AsMatrix(weight.plain), BackwardTerm(d_low, a, dx),
+      AsMatrix(write == Write::kAdd ? dx : Tensor{}), AsMatrix(dx), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TrySwiGlu(const Operand& x, const Operand& weight, const LoraTerm& lora,
+                          const Operand& gate_up, const Operand& y) {
+  if (!OwnKernelTakes(x, weight, gate_up) || !OwnKernelTakes(lora, gate_up.cols()) || y.has_fp8()) {
+    return false;
+  }
   RequireSize(weight.plain, 2 * y.cols(), x.cols());
   RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
-  kernels::LinearSwiGlu(AsMatrix(x.plain), AsMatrix(weight.plain), AsMatrix(gate_up.plain),
+  kernels::LinearSwiGlu(AsMatrix(x.plain), AsMatrix(weight.plain),
+                        Joined(lora, y.rows(), gate_up.cols()), AsMatrix(gate_up.plain),
                         AsMatrix(y.plain), queue_);
   CheckLaunch();
   return true;
 }
 
-bool LinearOps::TrySwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
-                                  const Operand& gate_up, const Operand& d_gate_up) {
-  if (!OwnKernelTakes(d_out, weight, y) || gate_up.has_fp8() || d_gate_up.has_fp8()) return false;
+bool LinearOps::TrySwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low,
+                                  Tensor a, const Operand& y, const Operand& gate_up,
+                                  const Operand& d_gate_up) {
+  if (!OwnKernelTakes(d_out, weight, y) || !TmaReads(d_low) || !TmaReads(a) || gate_up.has_fp8() ||
+      d_gate_up.has_fp8()) {
+    return false;
+  }
   RequireSize(weight.plain, d_out.cols(), y.cols());
   RequireSize(gate_up.plain, y.rows(), 2 * y.cols());
   RequireSize(d_gate_up.plain, y.rows(), 2 * y.cols());
-  kernels::LinearSwiGluBackward(AsMatrix(d_out.plain), AsMatrix(weight.plain), AsMatrix(y.plain),
+  kernels::LinearSwiGluBackward(AsMatrix(d_out.plain), AsMatrix(weight.plain),
+                                BackwardTerm(d_low, a, y.plain), AsMatrix(y.plain),
                                 AsMatrix(gate_up.plain), AsMatrix(d_gate_up.plain), queue_);
   CheckLaunch();
   return true;
@@ -157,6 +196,30 @@ bool LinearOps::OwnKernelTakes(const Operand& left, const Operand& weight,
   return queue_.counter != nullptr && !(left.has_fp8() && weight.has_fp8()) && !out.has_fp8() &&
          left.rows() == out.rows() && whole_vectors(left) && whole_vectors(weight) &&
          whole_vectors(out) && kernels::GemmSuitsKernels(out.rows(), out.cols(), left.cols());
+}
+
+bool LinearOps::OwnKernelTakes(const LoraTerm& lora, int64_t outputs) const {
+  return lora.parts.empty() ||
+         (TmaReads(lora.low) && lora.parts.size() <= kernels::kMaxDiagonalBlocks &&
+          BlockDiagonalIn(workspace_, lora, outputs).bytes() <= workspace_.bytes());
+}
+
+kernels::LowRank LinearOps::Joined(const LoraTerm& lora, int64_t rows, int64_t outputs) const {
+  if (lora.parts.empty()) return {};
+  const Tensor& first = lora.parts.front().b;
+  RequireSize(lora.low, rows, std::ssize(lora.parts) * first.cols);
+  if (first.rows == outputs && TmaReads(first)) return {AsMatrix(lora.low), AsMatrix(first)};
+  kernels::DiagonalBlocks blocks;
+  for (const auto& [first_output, b] : lora.parts) {
+    Require(b.cols == first.cols && first_output + b.rows <= outputs,
+            "parts of one rank within the result");
+    blocks.first_rows[blocks.count] = first_output;
+    blocks.matrices[blocks.count++] = {AsBf16(b), b.rows, b.cols, b.stride};
+  }
+  const Tensor joined = BlockDiagonalIn(workspace_, lora, outputs);
+  kernels::BlockDiagonal(blocks, AsMatrix(joined), queue_.stream);
+  CheckLaunch();
+  return {AsMatrix(lora.low), AsMatrix(joined)};
 }
 
 Tensor LinearOps::Transposed(const Operand& x, Tensor& room) const {

@@ -27,18 +27,28 @@ class LinearOps {
   void BackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight);
 
   // Each of these runs several operations as one, or does nothing and returns false.
-  bool TrySwiGlu(const Operand& x, const Operand& weight, const Operand& gate_up, const Operand& y);
-  bool TrySwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
-                         const Operand& gate_up, const Operand& d_gate_up);
+  bool TryForward(const Operand& x, const Operand& weight, const LoraTerm& lora, Tensor residual,
+                  Tensor y);
+  bool TryBackwardInput(const Operand& dy, const Operand& weight, Tensor d_low, Tensor a,
+                        Write write, Tensor dx);
+  bool TrySwiGlu(const Operand& x, const Operand& weight, const LoraTerm& lora,
+                 const Operand& gate_up, const Operand& y);
+  bool TrySwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low, Tensor a,
+                         const Operand& y, const Operand& gate_up, const Operand& d_gate_up);
   bool TryHeadLoss(Tensor x, Tensor weight, std::span<const int32_t> targets, float scale,
                    Tensor logits, Tensor losses, Write write, Tensor d_weight);
 
  private:
   // Whether Hopper's kernels take the GEMM of `left` and `weight` that gives `out`.
   bool OwnKernelTakes(const Operand& left, const Operand& weight, const Operand& out) const;
+  // Whether they take the term too, for a result of `outputs` columns.
+  bool OwnKernelTakes(const LoraTerm& lora, int64_t outputs) const;
+  // With its parts' b as one block-diagonal matrix, which is made in the workspace if need be.
+  kernels::LowRank Joined(const LoraTerm& lora, int64_t rows, int64_t outputs) const;
   // x's FP8 transpose. If x has none, it is made at the start of `room`, which shrinks.
   Tensor Transposed(const Operand& x, Tensor& room) const;
 
+  Tensor workspace_;
   Tensor spare_;  // The workspace that cuBLASLt leaves alone.
   Tensor bias_;
   kernels::GemmQueue queue_;

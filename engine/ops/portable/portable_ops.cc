@@ -307,7 +307,9 @@ class PortableOps final : public Ops {
   }
 
   Argument Input(Tensor x, Tensor dx = {}) const { return {View(x), View(dx)}; }
-  Argument Parameter(Tensor x, Tensor dx = {}) const { return {View(x), View(dx), true}; }
+  Argument Parameter(Tensor x, Tensor dx = {}) const {
+    return {View(x), dx.empty() ? at::Tensor() : View(dx), true};
+  }
 
   // Views of [tokens, heads, head_dim].
   at::Tensor Heads(Tensor x) const { return View(x).unflatten(1, {-1, shape_.head_dim}); }
@@ -418,7 +420,7 @@ class PortableOps final : public Ops {
     const at::Tensor y = formula(values);
     torch::autograd::backward({y}, {dy.to(type_)});
     for (size_t i = 0; i < values.size(); ++i) {
-      if (!values[i].defined()) continue;
+      if (!arguments[i].gradient.defined()) continue;
       if (arguments[i].parameter) {
         arguments[i].gradient.add_(values[i].grad());
       } else {

@@ -1,5 +1,6 @@
 // GEMMs that are large enough for Hopper's own kernels, with ragged edges on every side.
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "tests/engine/ops/twins.h"
@@ -42,6 +43,67 @@ TEST_F(GemmTest, WithSwiGlu) {
   const Twin gate_up = t.Input(2 * kWidth, 2);
   t.Call(&Ops::LinearSwiGluBackward, x, t.Input(kWidth, 0.1F, kDepth), t.Output(kWidth), gate_up,
          gate_up);
+  t.ExpectAllClose(kOutput);
+}
+
+struct TwinLora {
+  Twin low;
+  std::vector<std::pair<int64_t, Twin>> parts;
+
+  // Each part is a first output and a count.
+  TwinLora(Twins& t, int rank, const std::vector<std::pair<int64_t, int64_t>>& outputs)
+      : low(t.Input(rank * std::ssize(outputs))) {
+    for (const auto& [first, count] : outputs) {
+      parts.emplace_back(first, t.Dense(DType::kBF16, count, rank, 0.3F));
+    }
+  }
+
+  LoraTerm On(Side side) const {
+    LoraTerm term = {low.*side};
+    for (const auto& [first, b] : parts) term.parts.push_back({first, b.*side});
+    return term;
+  }
+};
+
+TEST_F(GemmTest, LoraOnAllOrSomeColumnsAtAnyRank) {
+  Twins t(Shape(), {kRows});
+  const Twin x = t.Input(kDepth);
+  const Twin weight = t.Input(kDepth, 0.1F, kWidth);
+  TwinLora unaligned(t, 8, {{0, kWidth}});
+  unaligned.low = t.Input(9).Cols(1, 8);
+  for (const TwinLora& lora :
+       {TwinLora(t, 16, {{0, kWidth}}), TwinLora(t, 3, {{8, 1000}, {3016, 3000}}), unaligned,
+        TwinLora(t, 40, {{0, 24}, {24, 3000}, {3024, 3000}})}) {
+    const Twin y = t.Output(kWidth);
+    const Twin sum = t.Input(kWidth);
+    t.Run([&](Ops& ops, Side side) {
+      ops.LoraLinear(x.*side, weight.*side, {}, lora.On(side), {}, y.*side);
+      ops.LoraLinear(x.*side, weight.*side, {}, lora.On(side), sum.*side, sum.*side);
+    });
+  }
+  const Twin other_way = t.Input(kWidth, 0.1F, kDepth);
+  for (const int ranks : {1, 32, 120}) {
+    t.Call(&Ops::LoraLinearBackwardInput, x, other_way, t.Input(ranks),
+           t.Dense(DType::kBF16, ranks, kWidth, 0.3F), t.Output(kWidth));
+  }
+  t.ExpectAllClose(kOutput);
+}
+
+TEST_F(GemmTest, LoraWithSwiGlu) {
+  Twins t(Shape(), {kRows});
+  const Twin x = t.Input(kDepth);
+  const Twin weight = t.Input(kDepth, 0.1F, 2 * kWidth);
+  for (const TwinLora& lora :
+       {TwinLora(t, 16, {{0, kWidth}, {kWidth, kWidth}}), TwinLora(t, 4, {{kWidth, kWidth}})}) {
+    const Twin gate_up = t.Output(2 * kWidth);
+    const Twin y = t.Output(kWidth);
+    t.Run([&](Ops& ops, Side side) {
+      ops.LoraLinearSwiGlu(x.*side, weight.*side, {}, lora.On(side), gate_up.*side, y.*side);
+    });
+  }
+  const Twin gate_up = t.Input(2 * kWidth, 2);
+  t.Call(&Ops::LoraLinearSwiGluBackward, x, t.Input(kWidth, 0.1F, kDepth), t.Input(16),
+         t.Dense(DType::kBF16, 16, kWidth, 0.3F), t.Output(kWidth), gate_up, gate_up);
   t.ExpectAllClose(kOutput);
 }
 

@@ -275,6 +275,27 @@ TEST_P(HybridLayerTest, GatedDeltaRule) {
   t.ExpectAllClose(kGradient);
 }
 
+TEST_P(HybridLayerTest, FrozenParametersNeedNoGradients) {
+  Twins t(s, {70, 71});
+  const int64_t c = s.conv_channels(), h = s.value_heads, v = s.value_width();
+  t.Call(&Ops::RmsNormBackward, t.Input(s.hidden), t.Input(s.hidden), t.Parameter(s.hidden),
+         kAbsent, t.Output(s.hidden), kAbsent);
+  t.Call(&Ops::QkRotaryBackward, t.Input(s.query_width()), t.Input(s.kv_width()),
+         t.Input(projected_width), t.Parameter(s.head_dim), t.Parameter(s.head_dim),
+         t.Output(projected_width), kAbsent, kAbsent);
+  t.Call(&Ops::ConvSiluBackward, t.Input(c), t.Input(c),
+         t.Dense(DType::kF32, c, s.conv_width, 0.5F), t.Output(c), kAbsent);
+  t.Call(&Ops::GatedRmsNormBackward, t.Input(v), t.Input(v), t.Input(v), t.Parameter(s.value_dim),
+         t.Output(v), t.Output(v), kAbsent);
+  const Twin dy = t.Input(v), qkv = t.Input(c), a = t.Input(h), rates = t.Parameter(h, 1, -2.5F);
+  const Twin d_qkv = t.Output(c), da = t.Output(h), db = t.Output(h);
+  t.Run([&](Ops& ops, Side side) {
+    ops.GatedDeltaBackward(dy.*side, {qkv.*side, a.*side, a.*side, rates.*side, rates.*side}, {},
+                           {d_qkv.*side, da.*side, db.*side});
+  });
+  t.ExpectAllClose(kGradient);
+}
+
 INSTANTIATE_TEST_SUITE_P(, LayerTest, testing::Values(Llama(), Qwen3(), Qwen35(), Unusual()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, HybridLayerTest, testing::Values(Qwen35(), Unusual()),

@@ -134,6 +134,30 @@ TEST_F(PortableTest, EmbeddingGradientSkipsIdsOutsideItsRows) {
   EXPECT_EQ(d_table, (std::vector<float>{110, 216}));
 }
 
+TEST_F(PortableTest, LoraAddsEachPartToItsOwnColumns) {
+  std::vector<float> x = {2}, weight = {1, 2, 3}, low = {10, 100}, b = {1, 2, 3};
+  const auto result = [&](int64_t first, int64_t count) {
+    std::vector<float> y = {1000, 1000, 1000};
+    const Tensor all = Floats(b, 3);
+    ops->LoraLinear(Floats(x), Floats(weight, 3), {},
+                    {Floats(low), {{0, all.Rows(0, 1)}, {first, all.Rows(first, count)}}},
+                    Floats(y), Floats(y));
+    return y;
+  };
+  EXPECT_EQ(result(1, 2), (std::vector<float>{1012, 1204, 1306}));
+  EXPECT_EQ(result(2, 1), (std::vector<float>{1012, 1004, 1306}));
+}
+
+TEST_F(PortableTest, FrozenNormGivesTheSameGradientOfItsInput) {
+  std::vector<float> x = {1, 2, 3}, dy = {3, 1, -1}, weight = {1, 2, 1}, d_weight(3);
+  const auto result = [&](Tensor gradient) {
+    std::vector<float> dx(3, NAN);
+    ops->RmsNormBackward(Floats(dy), Floats(x), Floats(weight), {}, Floats(dx), gradient);
+    return dx;
+  };
+  EXPECT_EQ(result({}), result(Floats(d_weight)));
+}
+
 TEST(PortableRotaryTest, ScaleMultipliesOnlyTheTurnedElements) {
   const std::unique_ptr<Ops> ops = MakePortableOps(
       {.heads = 1, .kv_heads = 1, .head_dim = 3, .rotary_frequencies = {1}, .rotary_scale = 2});
