@@ -111,12 +111,12 @@ double CopyBytesPerMillisecond(int repeats) {
          });
 }
 
-Memory UploadTable(const GatedDeltaShape& shape, const Lengths& lengths) {
+Memory UploadTable(const GatedDeltaShape& shape, const Lengths& lengths, int& cut_examples) {
   std::vector<int32_t> bounds = {0};
   std::partial_sum(lengths.begin(), lengths.end(), std::back_inserter(bounds));
   if (bounds.back() < shape.tokens) bounds.push_back(shape.tokens);
   std::vector<int32_t> table(GatedDeltaTableSize(shape));
-  FillGatedDeltaTable(shape, bounds, table);
+  cut_examples = FillGatedDeltaTable(shape, bounds, table);
   return Upload(table);
 }
 
@@ -152,8 +152,9 @@ void Time(const Workload& workload, int64_t heads, bool hopper, int repeats,
     double forward = 0;
     double backward = 0;
     for (const Lengths& pack : workload.packs) {
-      const Memory table = UploadTable(shape, pack);
-      const GatedDeltaContext context{shape, static_cast<int32_t*>(table.get()), scratch.get()};
+      GatedDeltaContext context{.shape = shape, .scratch = scratch.get()};
+      const Memory table = UploadTable(shape, pack, context.cut_examples);
+      context.table = static_cast<int32_t*>(table.get());
       forward +=
           Milliseconds(repeats, [&] { GatedDeltaForward(context, in, {y.get(), values}, saving); });
       backward += Milliseconds(

@@ -3,7 +3,7 @@ temper_library(temper_gated_delta_common
   DEPS wheel::cudart)
 
 temper_library(temper_gated_delta_hopper
-  SOURCES hopper/backward.cu hopper/forward.cu
+  SOURCES hopper/backward.cu hopper/forward.cu hopper/handovers.cu
   DEPS temper_gated_delta_common temper_hopper)
 set_target_properties(temper_gated_delta_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # CUTLASS's headers.

@@ -18,6 +18,7 @@ using gated_delta::Device;
 using gated_delta::Example;
 using gated_delta::kChunk;
 using gated_delta::kHeadDim;
+using gated_delta::kSegment;
 using gated_delta::Problem;
 using gated_delta::Rows;
 
@@ -122,6 +123,9 @@ void PlaceScratch(const GatedDeltaShape& shape, Carver& carver, Problem& problem
   carver.Take(problem.gate_sums, rows);
   if (shape.hopper) {
     carver.Take(problem.counters, 1 + rows);
+    const int64_t handovers = (shape.tokens - 1) / kSegment * shape.value_heads;
+    carver.Take(problem.handovers, handovers * kHeadDim * kHeadDim);
+    carver.Take(problem.handover_writers, handovers);
   } else {
     carver.Take(problem.updates, rows * kHeadDim);
     carver.Take(problem.states, StatesBytes(shape));
@@ -152,6 +156,8 @@ Problem MakeProblem(const GatedDeltaContext& context, const GatedDeltaInputs& in
   problem.counts = reinterpret_cast<const Counts*>(Checked(context.table, 16, "the table"));
   problem.examples = reinterpret_cast<const Example*>(problem.counts + 1);
   problem.chunks = reinterpret_cast<const Chunk*>(problem.examples + shape.tokens);
+  problem.segments = problem.chunks + shape.tokens;
+  problem.cut_examples = context.cut_examples;
   SplitQkv(shape, in.qkv, "qkv", problem.q, problem.k, problem.v);
   problem.a = CheckedRows(in.a, shape.value_heads, 2, "a");
   problem.b = CheckedRows(in.b, shape.value_heads, 2, "b");
@@ -177,6 +183,36 @@ Device FindDevice(const GatedDeltaContext& context) {
   return device;
 }
 
+// Whole, an example takes an SM for each head, for as long as it has chunks. Cut, all SMs share its
+// work, of which there is then more.
+bool WorthCutting(const GatedDeltaShape& shape, const Example& example, int64_t all_chunks) {
+  constexpr int64_t kSms = 132;
+  constexpr double kCostOfCutting = 1.7;
+  const int64_t chunks_an_sm = all_chunks * shape.value_heads / kSms;
+  const int64_t chunks = example.length / kChunk;
+  return example.length > 4 * kSegment &&
+         static_cast<double>(chunks) > kCostOfCutting * static_cast<double>(chunks_an_sm);
+}
+
+int64_t MostSegments(const GatedDeltaShape& shape) { return 2 * shape.tokens / kSegment; }
+
+// In the order in which their handovers are written. The first example is the longest.
+std::vector<Chunk> Segments(std::span<const Example> examples) {
+  std::vector<Chunk> segments;
+  for (int round = 0; !examples.empty() && round * kSegment < examples[0].length; ++round) {
+    for (const Example& example : examples) {
+      const int offset = ((example.length - 1) / kSegment - round) * kSegment;
+      if (offset < 0) continue;
+      segments.push_back(
+          {.start = example.start + offset,
+           .length = static_cast<int16_t>(std::min(kSegment, example.length - offset)),
+           .first = offset == 0,
+           .last = round == 0});
+    }
+  }
+  return segments;
+}
+
 }  // namespace
 
 int64_t GatedDeltaSavedBytes(const GatedDeltaShape& shape) {
@@ -191,11 +227,13 @@ int64_t GatedDeltaScratchBytes(const GatedDeltaShape& shape) {
 
 int64_t GatedDeltaTableSize(const GatedDeltaShape& shape) {
   CheckShape(shape);
-  return (sizeof(Counts) + shape.tokens * (sizeof(Example) + sizeof(Chunk))) / sizeof(int32_t);
+  return (sizeof(Counts) + shape.tokens * sizeof(Example) +
+          (shape.tokens + MostSegments(shape)) * sizeof(Chunk)) /
+         sizeof(int32_t);
 }
 
-void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
-                         std::span<int32_t> table) {
+int FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
+                        std::span<int32_t> table) {
   if (std::ssize(table) < GatedDeltaTableSize(shape)) {
     Refuse("the table has " + std::to_string(table.size()) + " elements and needs " +
            std::to_string(GatedDeltaTableSize(shape)));
@@ -217,13 +255,22 @@ void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> 
     }
   }
   std::ranges::stable_sort(examples, std::greater(), &Example::length);
+  const auto whole = std::ranges::find_if_not(examples, [&](const Example& example) {
+    return WorthCutting(shape, example, std::ssize(chunks));
+  });
+  const std::vector<Chunk> segments = Segments({examples.begin(), whole});
 
   std::ranges::fill(table, 0);
   table[offsetof(Counts, examples) / sizeof(int32_t)] = std::ssize(examples);
   table[offsetof(Counts, chunks) / sizeof(int32_t)] = std::ssize(chunks);
+  table[offsetof(Counts, pieces) / sizeof(int32_t)] = examples.end() - whole + std::ssize(segments);
   char* lists = reinterpret_cast<char*>(table.data()) + sizeof(Counts);
   std::memcpy(lists, examples.data(), examples.size() * sizeof(Example));
-  std::memcpy(lists + shape.tokens * sizeof(Example), chunks.data(), chunks.size() * sizeof(Chunk));
+  lists += shape.tokens * sizeof(Example);
+  std::memcpy(lists, chunks.data(), chunks.size() * sizeof(Chunk));
+  lists += shape.tokens * sizeof(Chunk);
+  if (!segments.empty()) std::memcpy(lists, segments.data(), segments.size() * sizeof(Chunk));
+  return static_cast<int>(whole - examples.begin());
 }
 
 void GatedDeltaForward(const GatedDeltaContext& context, const GatedDeltaInputs& in,

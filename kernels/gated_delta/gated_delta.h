@@ -8,8 +8,8 @@
 // where q and k are first divided by sqrt(their sum of squares + 1e-6), and consecutive value heads
 // share a key head. docs/gated-delta.md gives the algorithm.
 //
-// Results are deterministic. Launches depend only on the shape, so a CUDA graph can replay them for
-// another table. Bad arguments throw std::invalid_argument, and CUDA's errors std::runtime_error.
+// Results are deterministic. Bad arguments throw std::invalid_argument, and CUDA's errors
+// std::runtime_error.
 #ifndef TEMPER_KERNELS_GATED_DELTA_GATED_DELTA_H_
 #define TEMPER_KERNELS_GATED_DELTA_GATED_DELTA_H_
 
@@ -62,6 +62,8 @@ struct GatedDeltaContext {
   cudaStream_t stream = nullptr;
   // Bytes a block, to run as a GPU with less shared memory would. 0: the device's own limit.
   int shared_memory_limit = 0;
+  // What FillGatedDeltaTable returned, or 0 to cut no example.
+  int cut_examples = 0;
 };
 
 // These four need no GPU, and refuse a shape that the kernels do not support. The sizes hold for
@@ -70,8 +72,10 @@ int64_t GatedDeltaSavedBytes(const GatedDeltaShape& shape);
 int64_t GatedDeltaScratchBytes(const GatedDeltaShape& shape);
 int64_t GatedDeltaTableSize(const GatedDeltaShape& shape);  // In elements.
 // Example e is tokens bounds[e] to bounds[e + 1]. The bounds rise strictly from 0 to shape.tokens.
-void FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
-                         std::span<int32_t> table);
+// Returns how many examples are so long that Hopper's backward pass is quicker if it cuts them into
+// segments. That changes no bit, except for the order in which a_log's and dt_bias's gradients add.
+int FillGatedDeltaTable(const GatedDeltaShape& shape, std::span<const int32_t> bounds,
+                        std::span<int32_t> table);
 
 // y is [tokens, value_heads * value_dim]. `saved` is 256-byte aligned, or null: then the forward
 // pass saves nothing, and the backward pass rebuilds what it needs, to the same bits.

@@ -22,10 +22,14 @@ inline constexpr int kHeadDim = 128;
 inline constexpr int kStateBytes = kHeadDim * kHeadDim * 2;
 inline constexpr float kQueryScale = 0.08838834764831845F;  // kHeadDim^-1/2
 
-// The table is a Counts, then room for an Example a token, then for a Chunk a token.
+// Hopper's backward pass cuts an example that would leave SMs idle into segments of this length.
+inline constexpr int kSegment = 16 * kChunk;
+
+// The table is a Counts, then room for an Example a token, for a Chunk a token, and for segments.
 struct alignas(16) Counts {
   int32_t examples;
   int32_t chunks;
+  int32_t pieces;  // The examples that are not cut, and the segments of those that are.
 };
 
 struct alignas(8) Example {
@@ -33,6 +37,7 @@ struct alignas(8) Example {
   int32_t length;
 };
 
+// Or a segment.
 struct alignas(8) Chunk {
   int32_t start;
   int16_t length;
@@ -110,6 +115,13 @@ struct Problem {
   char* d_states;       // The same. Only for sm_80.
   GateSums* gate_sums;  // [value_heads, tokens], with an entry a chunk or an entry an example
   int* counters;        // Only for Hopper: the next ticket, then the progress of each.
+
+  // Only for Hopper's backward pass. The first `cut_examples` examples are cut into `segments`. The
+  // state's gradient between two of them has slot (the later one's start) / kSegment - 1.
+  int cut_examples;
+  const Chunk* segments;  // Each example's last, then each one's last but one, and so on.
+  float* handovers;       // [slots, value_heads, kHeadDim * kHeadDim]
+  int* handover_writers;  // [slots, value_heads]: how many threads have written their part.
 };
 
 // The least shared memory that every kernel fits in: that of sm_86 and sm_89.
@@ -134,6 +146,8 @@ inline constexpr int kSharedBytes = 227 * 1024;
 // Follows LaunchPrepare. Writes y, or updates and states, or all three.
 enum class Writes : uint8_t { kOutputs, kStates, kBoth };
 void LaunchForward(const Problem& problem, const Device& device, Writes writes);
+// Writes the handovers. The next kernel may run beside it.
+void LaunchHandovers(const Problem& problem, const Device& device);
 // Writes all gradients.
 void LaunchBackward(const Problem& problem, const Device& device);
 

@@ -185,6 +185,11 @@ TEMPER_DEVICE void WaitForStoresToLeave() {
 
 TEMPER_DEVICE int Increment(int* counter) { return atomicAdd(counter, 1); }
 
+// After this thread's ordinary stores.
+TEMPER_DEVICE void IncrementAfterStores(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 // Sets a counter once this thread's stores, which have left, have landed.
 TEMPER_DEVICE void PublishStores(int* counter, int value) {
   asm volatile(
@@ -194,7 +199,7 @@ TEMPER_DEVICE void PublishStores(int* counter, int value) {
       : "memory");
 }
 
-// Orders this thread's next stores after those that published `least` or more.
+// Orders this thread's next loads and stores after the stores that published `least` or more.
 TEMPER_DEVICE void WaitForCounter(const int* counter, int least) {
   int value = 0;
   do {

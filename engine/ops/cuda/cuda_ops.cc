@@ -378,8 +378,11 @@ class CudaOps final : public Ops {
   }
 
   kernels::GatedDeltaContext DeltaContext() const {
-    return {DeltaShape(shape_, pack_.size, choice_ == CudaKernels::kSm90), pack_.delta_table,
-            workspace_.data, stream_};
+    return {.shape = DeltaShape(shape_, pack_.size, choice_ == CudaKernels::kSm90),
+            .table = pack_.delta_table,
+            .scratch = workspace_.data,
+            .stream = stream_,
+            .cut_examples = pack_.cut_examples};
   }
 
   OpsShape shape_;

@@ -52,13 +52,6 @@ int64_t DeltaTableSize(const OpsShape& shape, int64_t tokens) {
   return HasDelta(shape) ? kernels::GatedDeltaTableSize(DeltaShape(shape, tokens)) : 0;
 }
 
-Table DeltaTable(const OpsShape& shape, const Pack& pack) {
-  const int64_t tokens = std::ssize(pack.ids);
-  Table table(DeltaTableSize(shape, tokens));
-  if (HasDelta(shape)) kernels::FillGatedDeltaTable(DeltaShape(shape, tokens), pack.bounds, table);
-  return table;
-}
-
 }  // namespace
 
 int64_t DevicePackSize(const OpsShape& shape) {
@@ -82,7 +75,12 @@ void CheckPack(const OpsShape& shape, const Pack& pack) {
 }
 
 DevicePack AddPack(const OpsShape& shape, const Pack& pack, Uploader& uploader) {
-  return {.size = std::ssize(pack.ids),
+  const int64_t tokens = std::ssize(pack.ids);
+  Table delta_table(DeltaTableSize(shape, tokens));
+  const int cut_examples = HasDelta(shape) ? kernels::FillGatedDeltaTable(DeltaShape(shape, tokens),
+                                                                          pack.bounds, delta_table)
+                                           : 0;
+  return {.size = tokens,
           .positions = uploader.Add(Positions(pack)),
           .tokens = AddRuns(pack.ids, shape.padding_id, uploader),
           .target_rows = uploader.Add(pack.target_rows),
@@ -90,7 +88,8 @@ DevicePack AddPack(const OpsShape& shape, const Pack& pack, Uploader& uploader) 
           .target_of_row = uploader.Add(TargetOfRow(pack)),
           .targets = std::ssize(pack.target_rows),
           .keys = pack.keys.empty() ? nullptr : uploader.Add(pack.keys),
-          .delta_table = uploader.Add(DeltaTable(shape, pack))};
+          .delta_table = uploader.Add(delta_table),
+          .cut_examples = cut_examples};
 }
 
 }  // namespace temper::engine::cuda_ops

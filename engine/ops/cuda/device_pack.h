@@ -20,6 +20,7 @@ struct DevicePack {
   int64_t targets = 0;
   const int32_t* keys = nullptr;  // Null if the pack has none.
   const int32_t* delta_table = nullptr;
+  int cut_examples = 0;  // By the delta rule.
 };
 
 // The uploader's room that any pack can need.

@@ -6,6 +6,10 @@
 // The value heads of a key head have consecutive tickets. The first stores its share of dq and dk,
 // and each of the others adds its own when the one before has, so that the order is fixed. A block
 // thus waits only for earlier tickets, which running blocks hold.
+//
+// With kCut, a ticket may be a segment of an example, and start from what handovers.cu writes. That
+// kernel is queued just before this one, which starts once all its blocks run, and so once every
+// earlier kernel has ended.
 #include "kernels/gated_delta/hopper/backward_keys.cuh"
 #include "kernels/gated_delta/hopper/backward_scan.cuh"
 
@@ -22,7 +26,8 @@ TEMPER_DEVICE void LoadStep(const Arguments& maps, const Work& work, const Step&
   BackwardShared& shared = work.shared;
   const int64_t row = HeadToken(p, step.head, step.start);
   const void* state = StateAfter(p, p.states, step.start - kChunk, step.head);
-  const int state_bytes = step.remaining > 0 ? kStateBytes : 0;
+  const int state_bytes = step.remaining > 0 || step.follows ? kStateBytes : 0;
+  if (step.precedes && step.number == 0) Handover(p, step.start + step.length, step.head).Wait();
   {
     Filler filler(shared.stage_ring, work.n, step);
     if (Lane() == 0) work.rows.step = step;
@@ -43,11 +48,14 @@ TEMPER_DEVICE void LoadStep(const Arguments& maps, const Work& work, const Step&
   Filler(shared.state_ring, work.n, step).Load(&shared.state, state, state_bytes, kStateBytes);
 }
 
+template <bool kCut>
 TEMPER_DEVICE void Load(const Arguments& maps, BackwardShared& shared) {
-  const uint32_t end = TakeTickets<true>(
+  const uint32_t end = TakeTickets<true, kCut>(
       maps.problem, [&](const Step& step, uint32_t n) { LoadStep(maps, Work(shared, n), step); });
   const Filler filler(shared.stage_ring, end, {});
   if (Lane() == 0) Work(shared, end).rows.step = {};
+  // Whatever is queued next waits only for this kernel, which must therefore outlast the other.
+  if constexpr (kCut) FollowPrevious();
 }
 
 TEMPER_DEVICE void StoreValueGradients(const Arguments& maps, BackwardShared& shared) {
@@ -112,15 +120,20 @@ TEMPER_DEVICE void FinishGates(const Problem& p, BackwardShared& shared) {
   }
 }
 
-template <int kGroup>
-TEMPER_DEVICE void Compute(BackwardShared& shared) {
+template <int kGroup, bool kCut>
+TEMPER_DEVICE void Compute(const Problem& p, BackwardShared& shared) {
   for (uint32_t n = 0;;) {
     Block d_state[kHeadBlocks] = {};
+    if constexpr (kCut) {
+      if (!Work(shared, n).Wait()) return;
+      const Step& step = Work(shared, n).rows.step;
+      if (Uniform(step.precedes)) Handover(p, step.start + step.length, step.head).Take(d_state);
+    }
     for (bool more = true; more; ++n) {
       const Work work(shared, n);
       if (!work.Wait()) return;
       more = Uniform(work.rows.step.remaining) > 0;
-      ScanBack(work, kGroup, d_state);
+      ScanBack(work, shared.triangles, kGroup, d_state);
       if constexpr (kGroup == 0) {
         QueryGradients(work);
       } else {
@@ -131,6 +144,7 @@ TEMPER_DEVICE void Compute(BackwardShared& shared) {
   }
 }
 
+template <bool kCut>
 TEMPER_KERNEL(kThreads, 1)
 void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
   BackwardShared& shared = *reinterpret_cast<BackwardShared*>(SharedMemory());
@@ -148,27 +162,29 @@ void HopperBackwardKernel(const TEMPER_GRID_CONSTANT Arguments arguments) {
     FenceSharedStores();
   }
   SyncBlock();
-  FollowPrevious();
+  if constexpr (!kCut) FollowPrevious();
   const int warp = Uniform(Warp());
   if (warp < kGroupWarps) {
     GrowRegisters<kComputingRegisters>();
-    Compute<0>(shared);
+    Compute<0, kCut>(arguments.problem, shared);
   } else if (warp < kComputingWarps) {
     GrowRegisters<kComputingRegisters>();
-    Compute<1>(shared);
+    Compute<1, kCut>(arguments.problem, shared);
   } else {
     ShrinkRegisters<kCopyingRegisters>();
-    if (warp == kComputingWarps) Load(arguments, shared);
+    if (warp == kComputingWarps) Load<kCut>(arguments, shared);
     if (warp == kComputingWarps + 1) StoreValueGradients(arguments, shared);
     if (warp == kComputingWarps + 2) StoreKeyGradients(arguments, shared);
     if (warp == kComputingWarps + 3) FinishGates(arguments.problem, shared);
   }
 }
 
-TEMPER_KERNEL(kThreads, 1) void ClearCountersKernel(Problem p) {
+TEMPER_KERNEL(kThreads, 1) void ClearCountersKernel(Problem p, const int32_t* pieces) {
   FollowPrevious();
-  const int tickets = p.group > 1 ? p.counts->examples * p.value_heads : 0;
+  const int tickets = p.group > 1 ? *pieces * p.value_heads : 0;
   for (int n = ThreadIndex(); n <= tickets; n += kThreads) p.counters[n] = 0;
+  const int handovers = p.cut_examples > 0 ? (p.tokens - 1) / kSegment * p.value_heads : 0;
+  for (int n = ThreadIndex(); n < handovers; n += kThreads) p.handover_writers[n] = 0;
 }
 
 }  // namespace
@@ -176,10 +192,13 @@ TEMPER_KERNEL(kThreads, 1) void ClearCountersKernel(Problem p) {
 void LaunchBackward(const Problem& problem, const Device& device) {
   const Arguments arguments{QkvMap(problem, problem.q), OutputMap(problem, problem.dy),
                             UpdateMap(problem), QkvMap(problem, problem.dq), problem};
-  Launch(ClearCountersKernel, 1, kThreads, 0, device, problem);
-  Launch(HopperBackwardKernel, CountBlocks(problem, device), kThreads, sizeof(BackwardShared),
-         device, arguments);
-  LaunchGateSums(problem, device, &problem.counts->examples);
+  const bool cut = problem.cut_examples > 0;
+  const int32_t* pieces = cut ? &problem.counts->pieces : &problem.counts->examples;
+  Launch(ClearCountersKernel, 1, kThreads, 0, device, problem, pieces);
+  if (cut) LaunchHandovers(problem, device);
+  Launch(cut ? HopperBackwardKernel<true> : HopperBackwardKernel<false>,
+         CountBlocks(problem, device), kThreads, sizeof(BackwardShared), device, arguments);
+  LaunchGateSums(problem, device, pieces);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

@@ -7,13 +7,58 @@
 #ifndef TEMPER_KERNELS_GATED_DELTA_HOPPER_BACKWARD_SCAN_CUH_
 #define TEMPER_KERNELS_GATED_DELTA_HOPPER_BACKWARD_SCAN_CUH_
 
+#include <type_traits>
+
 #include "kernels/gated_delta/hopper/backward_shared.cuh"
 
 namespace temper::kernels::gated_delta::hopper {
 
-// Leaves the last wgmmas of `d_state` running.
-TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadBlocks]) {
-  BackwardShared& shared = work.shared;
+// A handover is d_state as the two warpgroups hold it. This one is for the segment that ends before
+// `token`.
+class Handover {
+ public:
+  TEMPER_DEVICE Handover(const Problem& p, int token, int head)
+      : p_(p), index_(int64_t{token / kSegment - 1} * p.value_heads + head) {}
+
+  TEMPER_DEVICE void Give(const Block (&d_state)[kHeadBlocks]) const {
+#pragma unroll
+    for (int n = 0; n < 2 * kHeadBlocks; ++n) {
+      const float* x = d_state[n / 2].x + n % 2 * 4;
+      Part(n) = {x[0], x[1], x[2], x[3]};
+    }
+    IncrementAfterStores(p_.handover_writers + index_);
+  }
+
+  // Some thread of the block must wait, before a barrier, for the others to take.
+  TEMPER_DEVICE void Wait() const {
+    WaitForCounter(p_.handover_writers + index_, kComputingThreads);
+  }
+
+  TEMPER_DEVICE void Take(Block (&d_state)[kHeadBlocks]) const {
+#pragma unroll
+    for (int d = 0; d < kHeadBlocks; ++d) {
+      const float4 low = Part(2 * d);
+      const float4 high = Part(2 * d + 1);
+      d_state[d] = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    }
+  }
+
+ private:
+  TEMPER_DEVICE float4& Part(int n) const {
+    auto* all = reinterpret_cast<float4*>(p_.handovers + index_ * kHeadDim * kHeadDim);
+    return all[n * kComputingThreads + ThreadIndex()];
+  }
+
+  const Problem& p_;
+  int64_t index_;
+};
+
+// Leaves the last wgmmas of `d_state` running. Given a Work, it also writes dS and dV to shared
+// memory for the second half.
+template <typename AnyWork>
+TEMPER_DEVICE void ScanBack(const AnyWork& work, Triangles<kChunk>& triangles, int group,
+                            Block (&d_state)[kHeadBlocks]) {
+  constexpr bool kWrites = std::is_same_v<AnyWork, Work>;
   StageTiles& tiles = work.tiles;
   const ScanFactors* factors = work.rows.factors;
 
@@ -22,7 +67,7 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
 #pragma unroll
   for (int d = 0; d < kHeadBlocks; ++d) {
     rounded[d] = ToBf16(d_state[d]);
-    Put(shared.d_state.halves[group], OwnBlock(), d, rounded[d]);
+    if constexpr (kWrites) Put(work.shared.d_state.halves[group], OwnBlock(), d, rounded[d]);
   }
   Block du[kChunkBlocks];
   StartGroup<kHeadBlocks>([&](int d) { Start(du, rounded[d], Across(tiles.k, d), d > 0); },
@@ -40,12 +85,12 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
   for (Block& block : d_state) block = Scale(block, [&](int) { return decay; });
   Pin(d_state);
   Pin(read);
-  shared.triangle_ring.full.Wait(work.n);
+  if constexpr (kWrites) work.shared.triangle_ring.full.Wait(work.n);
   Block dv[kChunkBlocks];
   StartGroup<kChunkBlocks>(
       [&](int i) {
 #pragma unroll
-        for (int j = 0; j <= i; ++j) Start(dv[j], dy[i], Across(shared.triangles, j, i + 1), j < i);
+        for (int j = 0; j <= i; ++j) Start(dv[j], dy[i], Across(triangles, j, i + 1), j < i);
       },
       dy);
 
@@ -58,22 +103,25 @@ TEMPER_DEVICE void ScanBack(const Work& work, int group, Block (&d_state)[kHeadB
   StartGroup<kChunkBlocks>(
       [&](int i) {
 #pragma unroll
-        for (int j = 0; j <= i; ++j) Start(dv[j], written[i], Down(shared.triangles, i, j));
+        for (int j = 0; j <= i; ++j) Start(dv[j], written[i], Down(triangles, i, j));
       },
       written);
   StartGroup<kChunkBlocks>([&](int i) { Start(d_state, read[i], Down(tiles.q, i)); });
 
   Finish<1>(dv);
-  shared.triangle_ring.empty.ArriveTogether(work.n);
-  shared.drained.WaitForPrevious(work.n);
+  if constexpr (kWrites) {
+    work.shared.triangle_ring.empty.ArriveTogether(work.n);
+    work.shared.drained.WaitForPrevious(work.n);
+  }
   Bf16Block erased[kChunkBlocks];
 #pragma unroll
   for (int i = 0; i < kChunkBlocks; ++i) {
-    PutTransposed(shared.dv.panels[group], i, OwnBlock(), ToBf16(dv[i]));
+    if constexpr (kWrites)
+      PutTransposed(work.shared.dv.panels[group], i, OwnBlock(), ToBf16(dv[i]));
     erased[i] = ToBf16(Scale(dv[i], [&](int e) { return -factors[16 * i + Column(e)].key_read; }));
   }
   StartGroup<kChunkBlocks>([&](int i) { Start(d_state, erased[i], Down(tiles.k, i)); }, erased);
-  shared.scanned.ArriveWithStores(work.n);
+  if constexpr (kWrites) work.shared.scanned.ArriveWithStores(work.n);
 }
 
 }  // namespace temper::kernels::gated_delta::hopper

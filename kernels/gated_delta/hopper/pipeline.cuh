@@ -33,24 +33,45 @@ struct alignas(16) Step {
   int ticket;
   int number;     // From 0 in each ticket.
   int remaining;  // The ticket's steps after this one.
+  bool follows;   // Whether the example has a segment before the ticket's,
+  bool precedes;  // and one after it.
 };
 
+// What a ticket has of its example: all of it, unless the example is cut.
+struct Piece : Example {
+  bool follows;
+  bool precedes;
+};
+
+// Whole examples come first, since they need not wait for a handover.
+template <bool kCut>
+TEMPER_DEVICE Piece FindPiece(const Problem& p, int index) {
+  if constexpr (kCut) {
+    index += p.cut_examples;
+    if (index >= p.counts->examples) {
+      const Chunk segment = p.segments[index - p.counts->examples];
+      return {{segment.start, segment.length}, !segment.first, !segment.last};
+    }
+  }
+  return {p.examples[index], false, false};
+}
+
 // Calls visit(step, n) for each step of the tickets that this block takes. Returns how many.
-template <bool kReverse, typename Visit>
+template <bool kReverse, bool kCut = false, typename Visit>
 TEMPER_DEVICE uint32_t TakeTickets(const Problem& p, Visit visit) {
-  const int tickets = p.counts->examples * p.value_heads;
+  const int tickets = (kCut ? p.counts->pieces : p.counts->examples) * p.value_heads;
   for (uint32_t n = 0;;) {
     const int ticket = Uniform(Lane() == 0 ? Increment(p.counters) : 0);
     if (ticket >= tickets) return n;
-    const Example example = p.examples[ticket / p.value_heads];
+    const Piece piece = FindPiece<kCut>(p, ticket / p.value_heads);
     const int head = ticket % p.value_heads;
-    const int last = (example.length - 1) / kChunk;
+    const int last = (piece.length - 1) / kChunk;
     for (int number = 0; number <= last; ++number) {
       const int offset = (kReverse ? last - number : number) * kChunk;
-      const int length = example.length - offset < kChunk ? example.length - offset : kChunk;
-      visit(
-          Step{example.start + offset, length, head, head / p.group, ticket, number, last - number},
-          n++);
+      const int length = piece.length - offset < kChunk ? piece.length - offset : kChunk;
+      visit(Step{piece.start + offset, length, head, head / p.group, ticket, number, last - number,
+                 piece.follows, piece.precedes},
+            n++);
     }
   }
 }

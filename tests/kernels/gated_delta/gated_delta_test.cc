@@ -224,6 +224,19 @@ TEST_P(GatedDeltaTest, SavingChangesNoBit) {
   EXPECT_TRUE(Compute(c, {.saves = false}) == Compute(c));
 }
 
+// One ends a token into a segment, and neither starts on a chunk.
+TEST_P(GatedDeltaTest, CuttingLongExamplesChangesOnlyTheOrderOfTheParametersSums) {
+  if (!GetParam()) GTEST_SKIP() << "only Hopper's kernels cut";
+  const DeltaCase c = WithRate(RandomCase(1, 2, {70, 4097, 3, 5200}), 1e-3F);
+  DeltaResult cut = Compute(c);
+  const DeltaResult whole = Compute(c, {.cuts = false});
+  ExpectClose("d_a_log", cut.d.a_log, whole.d.a_log, 1e-4, 0);
+  ExpectClose("d_dt_bias", cut.d.dt_bias, whole.d.dt_bias, 1e-4, 0);
+  cut.d.a_log = whole.d.a_log;
+  cut.d.dt_bias = whole.d.dt_bias;
+  EXPECT_TRUE(cut == whole);
+}
+
 TEST_P(GatedDeltaTest, ParameterGradientsAreAddedTo) {
   const DeltaCase c = RandomCase(1, 2, {20});
   DeltaResult doubled = Compute(c);
@@ -249,6 +262,17 @@ TEST_P(GatedDeltaTest, LargeModelsHeads) {
 }
 
 TEST_P(GatedDeltaTest, LargeExample) { ExpectMatchesReference(RandomCase(2, 2, {32768})); }
+
+// Here blocks do wait for the handovers, and for each other.
+TEST_P(GatedDeltaTest, LargeModelsHeadsOnACutExample) {
+  const DeltaCase c = WithRate(RandomCase(16, 48, {4200}), 1e-3F);
+  const DeltaResult whole = Compute(c, {.cuts = false});
+  DeltaResult cut = Compute(c, {.saves = false});
+  ExpectClose("d_a_log", cut.d.a_log, whole.d.a_log, 1e-4, 0);
+  cut.d.a_log = whole.d.a_log;
+  cut.d.dt_bias = whole.d.dt_bias;
+  EXPECT_TRUE(cut == whole);
+}
 
 TEST_P(GatedDeltaTest, LargeNumberOfExamples) {
   std::vector<int> lengths(3000);

@@ -63,6 +63,20 @@ TEST(GatedDeltaHostTest, BadBoundsAreRefused) {
   EXPECT_THAT([&] { FillGatedDeltaTable(kShape, std::vector{0, 10}, table); }, IsRefused("needs"));
 }
 
+TEST(GatedDeltaHostTest, OnlyExamplesThatWouldLeaveSmsIdleAreCut) {
+  const auto cut = [](int64_t value_heads, const std::vector<int32_t>& bounds) {
+    const GatedDeltaShape shape{bounds.back(), 1, value_heads, 128, 128};
+    std::vector<int32_t> table(GatedDeltaTableSize(shape));
+    return FillGatedDeltaTable(shape, bounds, table);
+  };
+  EXPECT_EQ(cut(48, {0, 32'768}), 1);
+  EXPECT_EQ(cut(48, {0, 100, 30'000, 32'768}), 1);
+  EXPECT_EQ(cut(48, {0, 16'384, 32'768}), 0);
+  EXPECT_EQ(cut(16, {0, 16'384, 32'768}), 2);
+  EXPECT_EQ(cut(16, {0, 4096}), 0);
+  EXPECT_EQ(cut(2, {0, 70, 4167, 4170, 9370}), 2);
+}
+
 TEST(GatedDeltaHostTest, BadOperandsAreRefusedBeforeAnyLaunch) {
   alignas(256) static float memory[64];
   const GatedDeltaContext context{kShape, reinterpret_cast<int32_t*>(memory), memory};

@@ -126,14 +126,15 @@ Numbers ReadFloats(const Buffer& buffer) {
 DeltaResult RunKernels(const DeltaCase& c, const RunOptions& options) {
   const GatedDeltaShape shape{c.tokens(), c.key_heads, c.value_heads, kDim, kDim, options.hopper};
   std::vector<int32_t> host_table(GatedDeltaTableSize(shape));
-  FillGatedDeltaTable(shape, c.bounds, host_table);
+  const int cut_examples = FillGatedDeltaTable(shape, c.bounds, host_table);
   const Buffer table(host_table);
   Buffer scratch(GatedDeltaScratchBytes(shape), options.poison);
   const Buffer saved(GatedDeltaSavedBytes(shape), options.poison);
   const GatedDeltaContext context{.shape = shape,
                                   .table = table.get<int32_t>(),
                                   .scratch = scratch.get(),
-                                  .shared_memory_limit = options.shared_memory_limit};
+                                  .shared_memory_limit = options.shared_memory_limit,
+                                  .cut_examples = options.cuts ? cut_examples : 0};
 
   const int64_t keys = c.key_heads * kDim;
   const int64_t values = c.value_heads * kDim;

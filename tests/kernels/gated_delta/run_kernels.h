@@ -14,6 +14,7 @@ struct RunOptions {
   uint8_t poison = 0xFF;  // The bytes of every buffer beforehand. These make NaNs.
   // With more than one, the parameters' gradients add up.
   int backward_passes = 1;
+  bool cuts = true;  // Long examples, into segments.
 };
 
 // Runs both passes on columns of wider matrices, and fails the test if a byte beside them changes.

@@ -57,6 +57,11 @@ inline void SleepUntilPhase(uint64_t& barrier, int parity) { WaitForPhase(barrie
 
 inline int Increment(int* counter) { return (*counter)++; }
 
+inline void IncrementAfterStores(int* counter) {
+  emulator::RequireGlobal(counter, sizeof(*counter));
+  ++*counter;
+}
+
 inline void PublishStores(int* counter, int value) {
   emulator::RequireGlobal(counter, sizeof(*counter));
   *counter = value;
