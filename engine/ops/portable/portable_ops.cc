@@ -249,7 +249,7 @@ class PortableOps final : public Ops {
       const bool split = !state.remainders.empty();
       const at::Tensor master = split ? Join(weights, piece(state.remainders)) : weights;
       const at::Tensor gradient = piece(state.gradients) * clip;
-      const auto widened = [&](Tensor x) { return narrow ? piece(x).to(at::kFloat) : piece(x); };
+      const auto widened = [&](Tensor x) { return piece(x).to(gradient.scalar_type()); };
       const at::Tensor first = widened(state.first_moments).lerp_(gradient, 1 - step.beta1);
       const at::Tensor second = widened(state.second_moments)
                                     .mul_(step.beta2)

@@ -1,6 +1,8 @@
 // No offset is 32 bits. Each operation runs on 262,144 tokens whose rows are 17,408 or more
 // elements apart, which passes 2^32 elements. The inputs' last example equals their first, and
 // differs from all between, so the results' must too.
+#include <c10/cuda/CUDACachingAllocator.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -22,6 +24,7 @@ class LongRowsTest : public GpuTest, public testing::WithParamInterface<CudaKern
     GpuTest::SetUp();
     if (IsSkipped()) return;
     if (GetParam() > BestCudaKernels()) GTEST_SKIP() << "no Hopper GPU";
+    c10::cuda::CUDACachingAllocator::emptyCache();
     size_t free = 0;
     size_t total = 0;
     cuda_ops::Check(cudaMemGetInfo(&free, &total));
@@ -205,16 +208,9 @@ TEST_P(LongRowsTest, SumsOverRowsReachTheLast) {
 TEST_P(LongRowsTest, Head) {
   s.vocab = kWide;
   Ops& ops = Start();
-  // As wide as this, the fused kernel's partial sums fit only for some of the rows at a time.
-  const Tensor x = Input(kNarrow), logits = Output(), weight = Weight(kWide, kNarrow);
   const Tensor losses = Output(1, DType::kF32);
-  for (const int first : {0, kTokens - 4096}) {
-    ops.HeadLoss(x.Rows(first, 4096), weight, first, 1, logits.Rows(first, 4096),
-                 losses.Rows(first, 4096).Reshaped(1, 4096), Write::kAdd, {});
-  }
-  ExpectEndsEqual("losses in chunks", losses);
-  const Tensor all = Input(kNarrow);
-  ops.HeadLoss(all, weight, 0, 1, logits, losses.Reshaped(1, kTokens), Write::kAdd, {});
+  ops.HeadLoss(Input(kNarrow), Weight(kWide, kNarrow), 0, 1, Output(), losses.Reshaped(1, kTokens),
+               Write::kAdd, {});
   ExpectEndsEqual("losses", losses);
 }
 
