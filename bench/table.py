@@ -8,37 +8,56 @@ import importlib.util
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 from bench.throughput import measure
 from bench.workload import Workload
 
+LARGE = Workload("qwen3.5-27b")
+ONE_OF_32 = replace(LARGE, ranks=32, link_rate=320)
+LORA = replace(LARGE, lora_rank=16, micro_batches=1)
 # Each with the peer's fastest settings.
 ROWS = {
-    "27B, one rank of 32": (Workload("qwen3.5-27b", 32), "compiled --ranks 32 --recompute 38"),
-    "27B, one rank of 16": (Workload("qwen3.5-27b", 16), None),
-    "27B, one rank of 8": (Workload("qwen3.5-27b", 8), None),
-    "Qwen3.5-2B": (Workload("qwen3.5-2b"), "compiled"),
-    "Qwen3-1.7B": (Workload("qwen3-1.7b"), "compiled"),
-    "27B, LoRA": (
-        Workload("qwen3.5-27b", lora_rank=16, micro_batches=1),
-        "compiled --lora-rank 16 --micro-batches 1 --recompute 50",
-    ),
-    "27B, one rank of 32, FP8": (
-        Workload("qwen3.5-27b", 32, "fp8"),
+    "27B, one of 32, paced at 320": (ONE_OF_32, "compiled --ranks 32 --recompute 38"),
+    "27B, one of 32, paced at 320, FP8": (
+        replace(ONE_OF_32, precision="fp8"),
         "fp8 --ranks 32 --recompute 26",
     ),
+    "27B, one of 32, paced at 40": (replace(ONE_OF_32, link_rate=40, micro_batches=4), None),
+    "27B, one of 16, paced at 320": (replace(ONE_OF_32, ranks=16), None),
+    "27B, one of 8, paced at 360": (replace(LARGE, ranks=8, link_rate=360), None),
+    "27B, one of 4, paced at 360": (replace(LARGE, ranks=4, link_rate=360, micro_batches=4), None),
+    "27B, LoRA": (LORA, "compiled --lora-rank 16 --micro-batches 1 --recompute 50"),
+    "27B, LoRA, within 23.5 GiB": (
+        replace(LORA, micro_batches=4, memory_gib=23.5, rehearsed=1),
+        None,
+    ),
+    "27B, LoRA, one example of 32,768": (
+        replace(LORA, tokens=32768, length=32768, rehearsed=1),
+        None,
+    ),
+    "27B, LoRA, one example of 131,072": (
+        replace(LORA, tokens=131072, length=131072, rehearsed=1),
+        None,
+    ),
+    "Qwen2.5-7B": (Workload("qwen2.5-7b", micro_batches=64, length=1024, rehearsed=1), None),
+    "Qwen3.5-2B": (Workload("qwen3.5-2b"), "compiled"),
     "Qwen3.5-2B, FP8": (Workload("qwen3.5-2b", precision="fp8"), None),
+    "Qwen3-1.7B": (Workload("qwen3-1.7b"), "compiled"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="measure Temper alone")
+    parser.add_argument("rows", nargs="*", help="only those whose names hold one of these")
     args = parser.parse_args()
     if not args.no_peer and not all(map(importlib.util.find_spec, ("fla", "torchao"))):
         parser.error("the peer needs fla-core and torchao: use `./dev peer`, or pass --no-peer")
     print("| Workload | Tokens/s | MFU | Peer | Ratio |\n|---|---:|---:|---:|---:|")
     for name, (workload, peer_arguments) in ROWS.items():
+        if args.rows and not any(part in name for part in args.rows):
+            continue
         result = measure(workload)
         print(json.dumps(result), file=sys.stderr)
         speed, comparison = result["tokens_per_second"], "|"

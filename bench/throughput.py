@@ -1,10 +1,10 @@
 """Measures tokens a second on one GPU, and prints a JSON line.
 
     ./dev run python -m bench.throughput qwen3.5-2b
-    ./dev run python -m bench.throughput qwen3.5-27b --ranks 32
+    ./dev run python -m bench.throughput qwen3.5-27b --ranks 32 --link-rate 320
 
 With one rank the job goes over gRPC to a controller and a worker, and the worker is scraped while
-it trains. With more, `temper plan --rehearse` runs one of them and leaves the network out.
+it trains. With more, or with --rehearsed 1, one rank is rehearsed, with its peak memory.
 """
 
 import json
@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from bench.daemons import running, temper
+from bench.daemons import running
+from bench.rehearsal import rehearse
 from bench.workload import WARM_UP_STEPS, Workload, parse_workload, summarise
 
 STEPS = WARM_UP_STEPS + 10
@@ -29,22 +30,30 @@ def submit(model: str, job_file: Path) -> dict[str, Any]:
     return {"gpu": job["attempts"][-1]["device_name"], **summarise(model, steps), "scrape": scraped}
 
 
-def rehearse(model: str, job_file: Path) -> dict[str, Any]:
-    cache = f"--cache-dir={job_file.parent}/cache"
-    rehearsal = temper("plan", job_file, "--rehearse", cache)["rehearsal"]
+def summarise_rehearsal(model: str, rehearsal: dict[str, Any]) -> dict[str, Any]:
+    def gib(size: str) -> float:
+        return round(int(size) / 2**30, 2)
+
+    memory = rehearsal["memory"]
     return {
         "gpu": rehearsal["device_name"],
         **summarise(model, rehearsal["steps"]),
-        "peak_gib": round(int(rehearsal["peak_memory_bytes"]) / 2**30, 2),
-        "planned_gib": round(int(rehearsal["memory"]["total_bytes"]) / 2**30, 2),
-        "recomputed_layers": rehearsal["memory"]["recomputed_layers"],
+        "predicted": round(memory["predicted_tokens_per_second"]),
+        "at_half_host_link": round(rehearsal.get("tokens_per_second_at_half_host_link", 0)),
+        "peak_gib": gib(rehearsal["peak_memory_bytes"]),
+        "planned_gib": gib(memory["total_bytes"]),
+        "peak_host_gib": gib(rehearsal["peak_host_memory_bytes"]),
+        "planned_host_gib": gib(memory["host_total_bytes"]),
+        "plan": memory,
     }
 
 
 def measure(workload: Workload) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        run = submit if workload.ranks == 1 else rehearse
-        return vars(workload) | run(workload.model, workload.write_job(Path(folder)))
+        if workload.ranks == 1 and not workload.rehearsed:
+            return vars(workload) | submit(workload.model, workload.write_job(Path(folder)))
+        rehearsal = rehearse(workload, Path(folder))
+        return vars(workload) | summarise_rehearsal(workload.model, rehearsal)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ MEAN_LENGTH = 1259
 # With this spread, packing in order needs 36% fewer batches than padding, as on the real set.
 LOG_LENGTH_SIGMA = 0.45
 # What transformers' initialisation gives. Wrong weights, such as zeros, would run faster.
-FIRST_LOSSES = {"qwen3.5-27b": 13.44, "qwen3.5-2b": 12.83, "qwen3-1.7b": 12.34}
+FIRST_LOSSES = {"qwen3.5-27b": 13.44, "qwen3.5-2b": 12.83, "qwen3-1.7b": 12.34, "qwen2.5-7b": 12.65}
 WARM_UP_STEPS = 2
+LONG_STEP_SECONDS = 3
 
 
 def make_examples(vocab_size: int, count: int = 1024) -> list[list[int]]:
@@ -39,15 +40,22 @@ class Workload:
     # If not 0, the same tokens are cut into examples of this length.
     length: int = 0
     recompute: str = "auto"
+    # In GB/s. If not 0, collectives are paced at this bus bandwidth.
+    link_rate: float = 0.0
+    memory_gib: float = 0.0
+    # 1: even a single rank is rehearsed, and not run by the daemons.
+    rehearsed: int = 0
 
     def write_job(self, folder: Path) -> Path:
         config = json.loads((MODELS / self.model / "config.json").read_text())
-        examples = make_examples(config["vocab_size"])
+        per_rank = self.micro_batches or (MICRO_BATCHES_PER_STEP if self.ranks == 1 else 1)
+        # Enough that no step is an epoch's last, and so short.
+        examples = make_examples(config["vocab_size"], 1024 * math.ceil(per_rank / 32))
         if self.length:
-            examples = list(map(list, batched(chain(*examples), self.length)))
+            pieces = batched(chain(*examples), self.length)
+            examples = [list(piece) for piece in pieces if len(piece) == self.length]
         data = folder / "examples.jsonl"
         data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
-        per_rank = self.micro_batches or (MICRO_BATCHES_PER_STEP if self.ranks == 1 else 1)
         job = {
             "name": self.model,
             "model": {"source": str(MODELS / self.model), "random_init": True},
@@ -59,7 +67,11 @@ class Workload:
                 "precision": f"PRECISION_{self.precision.upper()}",
                 "recompute": f"RECOMPUTE_{self.recompute.upper()}",
             },
-            "resources": {"ranks": self.ranks, "device": "DEVICE_CUDA"},
+            "resources": {
+                "ranks": self.ranks,
+                "device": "DEVICE_CUDA",
+                "memory_gib": self.memory_gib,
+            },
             "output": {"dir": str(folder / "out")},
         }
         if self.lora_rank:
@@ -80,14 +92,16 @@ def parse_workload(description: str) -> Workload:
 
 def summarise(model: str, steps: list[dict[str, Any]]) -> dict[str, float]:
     """The speed of the steps after the warm-up. Exits if the figure would not count."""
-    timed = steps[WARM_UP_STEPS:]
-    if len(timed) < 10 or [s["step"] for s in steps] != list(range(1, len(steps) + 1)):
-        raise SystemExit("a figure needs ten consecutive steps after the warm-up")
+    long_steps = len(steps) > 1 and steps[1]["seconds"] > LONG_STEP_SECONDS
+    timed = steps[1 if long_steps else WARM_UP_STEPS :]
+    seconds = sum(step["seconds"] for step in timed)
+    enough = len(timed) >= 2 and seconds >= 20 if long_steps else len(timed) >= 10
+    if not enough or [s["step"] for s in steps] != list(range(1, len(steps) + 1)):
+        raise SystemExit("a figure needs ten consecutive steps, or two long ones and 20 s")
     if not all(0 < step[name] < math.inf for step in steps for name in ("loss", "grad_norm")):
         raise SystemExit("a loss or a gradient norm is zero or not finite")
     if abs(steps[0]["loss"] - FIRST_LOSSES[model]) > 0.1:
         raise SystemExit(f"the first loss is {steps[0]['loss']}, not {FIRST_LOSSES[model]}")
-    seconds = sum(step["seconds"] for step in timed)
     return {
         "tokens_per_second": round(sum(int(step["tokens"]) for step in timed) / seconds),
         "mfu": round(sum((step.get("mfu") or 0) * step["seconds"] for step in timed) / seconds, 3),

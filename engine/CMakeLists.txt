@@ -1,28 +1,40 @@
-temper_library(temper_portable_ops
-  SOURCES ops/portable/formulas.cc ops/portable/portable_ops.cc
-  DEPS wheel::torch)
-add_subdirectory(ops/cuda)
 add_subdirectory(../kernels/collective ${PROJECT_BINARY_DIR}/kernels/collective)
 
-temper_library(temper_engine
-  SOURCES
-    formats/adapter.cc formats/export.cc formats/manifest.cc formats/output_folder.cc
-    formats/safetensors.cc job/source_model.cc
-    core/checksum.cc core/file.cc
-    job/batches.cc job/dataset.cc job/packing.cc
-    device/cpu_device.cc device/cuda_device.cc device/trace.cc
-    step/planner.cc step/pools.cc
-    model/activations.cc model/config.cc model/decoder.cc model/linear.cc model/lora.cc
-    model/mixers.cc model/parameters.cc
-    job/learning_rate.cc
-    comm/nccl_communicator.cc comm/nccl_log.cc comm/rehearsal_communicator.cc
-    step/schedule.cc comm/store.cc comm/store_communicator.cc
-    step/engine.cc tasks/export_checkpoint.cc job/job.cc job/job_model.cc tasks/job_plan.cc
-    tasks/load.cc tasks/profile.cc tasks/rehearsal.cc tasks/saver.cc tasks/stepper.cc tasks/trainer.cc
-  DEPS
-    temper_portable_ops temper_cuda_ops temper_collective_kernels wheel::nccl
-    nlohmann_json::nlohmann_json "${TEMPER_PREFIX}/lib/libxxhash.so")
+# Each folder sees only its own headers and those of the folders that it names, so a wrong include
+# fails to build.
+set_property(DIRECTORY PROPERTY INCLUDE_DIRECTORIES "")
+function(temper_expose target path)
+  set(root "${PROJECT_BINARY_DIR}/rooms/${target}")
+  cmake_path(GET path PARENT_PATH parent)
+  file(MAKE_DIRECTORY "${root}/${parent}")
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${path}" "${root}/${path}" SYMBOLIC)
+  target_include_directories(${target} PUBLIC "${root}")
+endfunction()
 
-temper_program(temper-rank
-  SOURCES rank/channel.cc rank/main.cc rank/messages.cc
-  DEPS temper_engine temper_proto)
+# engine_room(FOLDER [USES folder...] [DEPS target...]): the library engine_FOLDER.
+function(engine_room folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;DEPS")
+  list(TRANSFORM arg_USES PREPEND engine_)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${folder}/*.cc")
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  temper_library(engine_${folder} SOURCES ${sources} DEPS ${arg_USES} ${arg_DEPS})
+  temper_expose(engine_${folder} engine/${folder})
+endfunction()
+
+engine_room(core DEPS "${TEMPER_PREFIX}/lib/libxxhash.so" nlohmann_json::nlohmann_json)
+engine_room(device USES core DEPS temper_collective_kernels wheel::torch)
+temper_expose(engine_device kernels)
+engine_room(ops USES device
+  DEPS temper_attention temper_fp8 temper_kernels temper_gemm temper_gated_delta wheel::cublaslt wheel::torch_cuda)
+engine_room(comm USES device DEPS wheel::nccl)
+engine_room(model USES ops)
+engine_room(families USES model)
+engine_room(objective USES ops)
+engine_room(state USES ops comm)
+engine_room(step USES model objective state)
+engine_room(formats USES core DEPS wheel::torch "${TEMPER_PREFIX}/lib/libcrypto.so")
+engine_room(job USES formats families)
+engine_room(tasks USES job step)
+engine_room(rank USES tasks DEPS temper_proto)
+
+temper_program(temper-rank SOURCES rank/main.cc DEPS engine_rank)

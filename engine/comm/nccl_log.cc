@@ -1,5 +1,6 @@
 #include "engine/comm/nccl_log.h"
 
+#include <pwd.h>
 #include <strings.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <climits>
 #include <cstdlib>
 #include <format>
+#include <fstream>
 #include <iostream>
 
 namespace temper::engine {
@@ -37,6 +39,52 @@ std::optional<std::string> TransportInLogLine(std::string_view line) {
   return std::string(path.substr(0, path.find_first_of("/\n", path.starts_with("NET/") ? 4 : 0)));
 }
 
+void LoadNcclSettings() {
+  const char* chosen = std::getenv("NCCL_CONF_FILE");
+  const passwd* user = getpwuid(getuid());
+  const std::string own = chosen != nullptr && *chosen != 0 ? chosen
+                          : user != nullptr ? user->pw_dir + std::string("/.nccl.conf")
+                                            : "";
+  for (const std::string& path : {own, std::string("/etc/nccl.conf")}) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      const size_t equals = line.find('=');
+      if (line.starts_with('#') || equals == std::string::npos) continue;
+      setenv(line.substr(0, equals).c_str(), line.substr(equals + 1).c_str(), /*overwrite=*/0);
+    }
+  }
+}
+
+void NcclLog::Facts::Add(std::string_view line) {
+  if (const auto transport = TransportInLogLine(line)) {
+    transports.insert(*transport);
+    stages_through_host |= transport->starts_with("NET/") && *transport != "NET/Socket" &&
+                           line.find("/GDRDMA") == std::string_view::npos;
+  }
+  constexpr std::string_view kWarning = " NCCL WARN ";
+  if (const size_t at = line.find(kWarning);
+      at != std::string_view::npos && first_warning.empty()) {
+    line.remove_prefix(at + kWarning.size());
+    first_warning = line.substr(0, line.find('\n'));
+  }
+}
+
+std::set<std::string> NcclLog::Facts::Warnings() const {
+  std::set<std::string> warnings;
+  if (transports.contains("NET/Socket")) {
+    warnings.insert(
+        "NCCL joins some ranks by plain sockets, which is many times slower than InfiniBand or "
+        "RoCE; check the workers' RDMA devices and NCCL_* settings");
+  }
+  if (stages_through_host) {
+    warnings.insert(
+        "GPUDirect RDMA is off for some ranks, so their traffic goes through host memory; check "
+        "that "
+        "nvidia-peermem or DMA-BUF is available, and NCCL_NET_GDR_LEVEL");
+  }
+  return warnings;
+}
+
 NcclLog::NcclLog() {
   const char* level = std::getenv("NCCL_DEBUG");
   verbose_ =
@@ -53,14 +101,21 @@ NcclLog::NcclLog() {
   setenv("NCCL_DEBUG_FILE", std::format("/proc/self/fd/{}", log_->descriptor()).c_str(), 1);
 }
 
-void NcclLog::Drain() {
+void NcclLog::ForgetWarnings() {
+  Drain();
+  const std::scoped_lock lock(mutex_);
+  facts_.first_warning.clear();
+}
+
+NcclLog::Facts NcclLog::Drain() {
+  const std::scoped_lock lock(mutex_);
   std::string text(log_->Size() - read_, '\0');
   log_->Read(read_, text.data(), std::ssize(text));
   for (size_t start = 0, end = 0; (end = text.find('\n', start)) != std::string::npos;
        start = end + 1) {
     const std::string_view line = std::string_view(text).substr(start, end + 1 - start);
     read_ += std::ssize(line);
-    if (auto transport = TransportInLogLine(line)) transports_.insert(*std::move(transport));
+    facts_.Add(line);
     if (!verbose_ && line.find(" NCCL WARN ") == std::string_view::npos) continue;
     if (copy_) {
       copy_->Append(line);
@@ -68,6 +123,7 @@ void NcclLog::Drain() {
       std::cerr << line;
     }
   }
+  return facts_;
 }
 
 }  // namespace temper::engine

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "engine/comm/bf16_reduction.h"
 #include "engine/comm/communicator.h"
 #include "engine/device/cuda_device.h"
 #include "kernels/collective/collective.h"
@@ -9,48 +10,76 @@ namespace {
 
 class RehearsalCommunicator final : public Communicator {
  public:
-  explicit RehearsalCommunicator(Device& device) : gpu_(dynamic_cast<CudaDevice*>(&device)) {}
+  RehearsalCommunicator(Device& device, const Topology& topology, const std::optional<Rates>& paced)
+      : gpu_(dynamic_cast<CudaDevice*>(&device)), topology_(topology), paced_(paced) {}
 
-  void Gather(Peers /*peers*/, Tensor shard, Tensor whole) override {
+  void Divide(const Topology& topology, bool /*by_host*/) override { topology_ = topology; }
+
+  void Gather(Peers peers, Tensor shard, Tensor whole) override {
     const auto slices = static_cast<int>(whole.cols / shard.cols);
     if (gpu_ != nullptr) {
-      return CheckCudaCall(
-          kernels::Repeat(shard.data, shard.bytes(), slices, whole.data, {}, stream()),
-          "rehearsing a gather");
+      return CheckCudaCall(kernels::Repeat(shard.data, shard.bytes(), slices, whole.data,
+                                           PaceOf(peers, whole.bytes()), stream()),
+                           "rehearsing a gather");
     }
     for (int s = 0; s < slices; ++s) {
-      std::memcpy(whole.data + s * shard.bytes(), shard.data, shard.bytes());
+      std::memmove(whole.data + s * shard.bytes(), shard.data, shard.bytes());
     }
   }
 
-  void ReduceScatter(Tensor whole, Write write, Tensor shard) override {
+  void ReduceScatter(Tensor whole, bool add, Tensor shard, Tensor staging) override {
     const auto slices = static_cast<int>(whole.cols / shard.cols);
     auto* sums = shard.as<float>();
-    if (gpu_ != nullptr) {
-      return CheckCudaCall(kernels::SumSlices(whole.as<float>(), slices, shard.cols,
-                                              write == Write::kAdd, sums, {}, stream()),
-                           "rehearsing a reduce-scatter");
-    }
-    if (write == Write::kOverwrite) std::memset(sums, 0, shard.bytes());
-    for (int s = 0; s < slices; ++s) {
-      for (int64_t i = 0; i < shard.cols; ++i) sums[i] += whole.as<float>()[s * shard.cols + i];
+    if (gpu_ == nullptr) {
+      if (!add) std::memset(sums, 0, shard.bytes());
+      for (int s = 0; s < slices; ++s) {
+        for (int64_t i = 0; i < shard.cols; ++i) sums[i] += whole.as<float>()[s * shard.cols + i];
+      }
+    } else if (staging.empty()) {
+      CheckCudaCall(kernels::SumSlices(whole.as<float>(), slices, shard.cols, add, sums,
+                                       PaceOf(Peers::kGroup, whole.bytes()), stream()),
+                    "rehearsing a reduce-scatter");
+    } else {
+      const auto exchange = [&](const uint16_t* sent, uint16_t* received, int64_t size) {
+        const int64_t bytes = 2 * size * slices;
+        CheckCudaCall(
+            kernels::Repeat(sent, bytes, 1, received, PaceOf(Peers::kGroup, bytes), stream()),
+            "rehearsing an all-to-all");
+      };
+      ReduceScatterInBf16(whole, add, shard, staging, stream(), exchange);
     }
   }
 
-  void AllReduce(Peers /*peers*/, Tensor /*values*/, Stream /*stream*/) override {}
-  void Maximise(Tensor /*values*/) override {}
+  void AllReduce(Peers peers, Tensor values, Stream on) override {
+    if (gpu_ == nullptr || !paced_) return;
+    CheckCudaCall(kernels::Hold(PaceOf(peers, 2 * values.bytes()), gpu_->stream(on)),
+                  "rehearsing an all-reduce");
+  }
+  void Maximise(Tensor values) override { AllReduce(Peers::kGroup, values, Stream::kCompute); }
+
   std::string Transport() override { return "none"; }
 
  private:
   cudaStream_t stream() const { return gpu_->stream(Stream::kCommunication); }
 
+  kernels::Pace PaceOf(Peers peers, int64_t bytes) const {
+    if (!paced_) return {};
+    const double rate =
+        topology_.CrossesHosts(peers) ? paced_->between_hosts_bytes : paced_->within_host_bytes;
+    return {topology_.RingBytes(peers, static_cast<double>(bytes)) /
+            (rate * topology_.LinkShare(peers))};
+  }
+
   CudaDevice* const gpu_;  // Null on a CPU.
+  Topology topology_;
+  const std::optional<Rates> paced_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> MakeRehearsalCommunicator(Device& device) {
-  return std::make_unique<RehearsalCommunicator>(device);
+std::unique_ptr<Communicator> MakeRehearsalCommunicator(Device& device, const Topology& topology,
+                                                        const std::optional<Rates>& paced) {
+  return std::make_unique<RehearsalCommunicator>(device, topology, paced);
 }
 
 }  // namespace temper::engine

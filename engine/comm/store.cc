@@ -58,7 +58,8 @@ auto Reaching(const std::string& address, const Call& call) {
   try {
     return call();
   } catch (const c10::Error& error) {
-    throw PeerError(std::format("lost rank 0 at {}: {}", address, error.what_without_backtrace()));
+    throw PeerError(std::format("lost rank 0 at {}: {}", address, error.what_without_backtrace()),
+                    Cause::kNetwork);
   }
 }
 

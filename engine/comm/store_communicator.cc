@@ -1,7 +1,10 @@
+#include <c10/util/BFloat16.h>
+
 #include <algorithm>
 #include <cstring>
 #include <format>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "engine/comm/communicator.h"
@@ -26,6 +29,10 @@ class StoreCommunicator final : public Communicator {
  public:
   StoreCommunicator(const Topology& topology, Store& store) : topology_(topology), store_(store) {}
 
+  void Divide(const Topology& topology, bool /*by_host*/) override {
+    topology_.group = topology.group;
+  }
+
   void Gather(Peers peers, Tensor shard, Tensor whole) override {
     AllToAll(
         peers, [&](int) { return shard; },
@@ -34,14 +41,15 @@ class StoreCommunicator final : public Communicator {
         });
   }
 
-  void ReduceScatter(Tensor whole, Write write, Tensor shard) override {
-    Sum(
-        Peers::kGroup, [&](int to) { return whole.Cols(to * shard.cols, shard.cols); }, write,
-        shard);
+  void ReduceScatter(Tensor whole, bool add, Tensor shard, Tensor staging) override {
+    if (!staging.empty()) {
+      for (float& term : std::span(whole.as<float>(), whole.cols)) term = c10::BFloat16(term);
+    }
+    Sum(Peers::kGroup, [&](int to) { return whole.Cols(to * shard.cols, shard.cols); }, add, shard);
   }
 
   void AllReduce(Peers peers, Tensor values, Stream /*stream*/) override {
-    Sum(peers, [&](int) { return values; }, Write::kOverwrite, values);
+    Sum(peers, [&](int) { return values; }, /*add=*/false, values);
   }
 
   void Maximise(Tensor values) override {
@@ -57,10 +65,10 @@ class StoreCommunicator final : public Communicator {
  private:
   using Source = std::function<Tensor(int peer)>;
 
-  void Sum(Peers peers, const Source& source, Write write, Tensor sums) {
+  void Sum(Peers peers, const Source& source, bool add, Tensor sums) {
     AllToAll(peers, source, [&](int from, int64_t first, const std::string& bytes) {
       const Tensor part = sums.Cols(first, 0);
-      if (from == 0 && write == Write::kOverwrite) {
+      if (from == 0 && !add) {
         std::ranges::copy(bytes, part.as<char>());
       } else if (sums.dtype == DType::kF64) {
         CombineBytes(bytes, part.as<double>(), std::plus());
@@ -74,7 +82,7 @@ class StoreCommunicator final : public Communicator {
   // before it is received from any, so `receive` may overwrite the source.
   void AllToAll(Peers peers, const Source& source,
                 const std::function<void(int, int64_t, const std::string&)>& receive) {
-    const PeerSet set(topology_, peers);
+    const PeerSet set = topology_.SetOf(peers);
     const int64_t size = source(0).cols;
     const int64_t most = Store::kMaxValueBytes / SizeOf(source(0).dtype);
     for (int64_t first = 0; first < size; first += most, ++sequence_) {
@@ -95,7 +103,7 @@ class StoreCommunicator final : public Communicator {
     }
   }
 
-  const Topology topology_;
+  Topology topology_;
   Store& store_;
   int64_t sequence_ = 0;
 };

@@ -4,60 +4,69 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "engine/model/parameters.h"
+#include "engine/core/tensor.h"
 
 namespace temper::engine {
 
-// Each run of `group` consecutive ranks shares one copy of the state.
-struct Topology {
-  int rank = 0;
-  int ranks = 1;
-  int group = 1;
-
-  bool sharded() const { return group > 1; }
-  int shard() const { return rank % group; }
-  int replica() const { return rank / group; }
-  int replicas() const { return ranks / group; }
-};
-
-// A rank's part of a unit: elements `first` to `first + size`, in room for `capacity`.
+// A rank's part of a flat tensor: elements `first` to `first + size`, in room for `capacity`.
 struct Shard {
   int64_t first = 0;
   int64_t size = 0;
   int64_t capacity = 0;
 };
 
-inline Shard ShardOf(const ParameterLayout& layout, int unit, const Topology& topology) {
-  const int64_t size = layout.units[unit].size;
-  if (layout.Whole(unit)) return {0, size, size};
-  const int64_t capacity = RoundUp(CeilDiv(size, topology.group), 128);
-  const int64_t first = std::min(size, capacity * topology.shard());
-  return {first, std::min(capacity, size - first), capacity};
-}
-
-// The part of one of the source's tensors that lies in a shard.
-struct Piece {
-  const Parameter* parameter;
-  int unit;
-  int64_t first;  // In the flattened tensor.
-  int64_t size;
-  int64_t offset;  // In the shard.
+// The ranks that a collective joins.
+enum class Peers : uint8_t {
+  kGroup,     // Those that share this rank's copy of the state.
+  kReplicas,  // Those that hold the same shard.
+  kHost,
+  kAll,
 };
 
-inline std::vector<Piece> PiecesOf(const ParameterLayout& layout, const Topology& topology) {
-  std::vector<Piece> pieces;
-  for (int unit = 0; unit < std::ssize(layout.units); ++unit) {
-    const Shard shard = ShardOf(layout, unit, topology);
-    for (const Parameter& parameter : layout.units[unit].parameters) {
-      const int64_t first = std::max(parameter.offset, shard.first);
-      const int64_t end = std::min(parameter.offset + parameter.size, shard.first + shard.size);
-      if (first >= end) continue;
-      pieces.push_back(
-          {&parameter, unit, first - parameter.offset, end - first, first - shard.first});
-    }
+// Ranks first, first + stride and so on.
+struct PeerSet {
+  int first;
+  int stride;
+  int count;
+  int own;  // This rank's place among them.
+};
+
+// Each run of `group` consecutive ranks shares one copy of the state.
+struct Topology {
+  int rank = 0;
+  int ranks = 1;
+  int group = 1;
+  int per_host = 1;  // 1 also where the hosts differ in that.
+
+  bool sharded() const { return group > 1; }
+  int shard() const { return rank % group; }
+  int replicas() const { return ranks / group; }
+
+  Shard ShardOf(int64_t size) const {
+    const int64_t capacity = RoundUp(CeilDiv(size, group), 128);
+    const int64_t first = std::min(size, capacity * shard());
+    return {first, std::min(capacity, size - first), capacity};
   }
-  return pieces;
-}
+
+  PeerSet SetOf(Peers peers) const {
+    if (peers == Peers::kReplicas) return {shard(), group, replicas(), rank / group};
+    const int count = peers == Peers::kGroup ? group : peers == Peers::kHost ? per_host : ranks;
+    return {rank - rank % count, 1, count, rank % count};
+  }
+
+  bool CrossesHosts(Peers peers) const {
+    const PeerSet set = SetOf(peers);
+    return set.count > 1 && per_host % (set.count * set.stride) != 0;
+  }
+  // A collective's share of a network's bus bandwidth: a host's replica sets all use it at once.
+  double LinkShare(Peers peers) const {
+    return peers == Peers::kReplicas && CrossesHosts(peers) ? 1.0 / std::min(group, per_host) : 1;
+  }
+  // What each rank sends in a ring's gather or reduce-scatter of so many bytes in all.
+  double RingBytes(Peers peers, double bytes) const {
+    return bytes * (SetOf(peers).count - 1) / SetOf(peers).count;
+  }
+};
 
 }  // namespace temper::engine
 

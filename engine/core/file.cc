@@ -10,6 +10,8 @@
 #include <system_error>
 #include <utility>
 
+#include "engine/core/error.h"
+
 namespace temper::engine {
 
 void ThrowErrno(const std::string& what) {
@@ -51,8 +53,7 @@ void File::Read(int64_t offset, void* data, int64_t bytes) const {
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) ThrowErrno("cannot read " + path_.string());
     if (count == 0) {
-      throw std::runtime_error(
-          std::format("{} ends before byte {}", path_.string(), offset + bytes));
+      throw DamagedFile(std::format("{} ends before byte {}", path_.string(), offset + bytes));
     }
     done += count;
   }
@@ -70,6 +71,16 @@ void File::Append(const void* data, int64_t bytes) {
 void File::Sync() const {
   // Some file systems cannot sync a folder, and say EINVAL.
   if (fsync(descriptor_) != 0 && errno != EINVAL) ThrowErrno("cannot write " + path_.string());
+}
+
+bool Exists(const fs::path& path) {
+  if (fs::exists(path)) return true;
+  fs::path folder;
+  for (const fs::path& part : fs::absolute(path).parent_path()) {
+    const int descriptor = open((folder /= part).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor >= 0) close(descriptor);
+  }
+  return fs::exists(path);
 }
 
 std::string ReadFile(const fs::path& path) {

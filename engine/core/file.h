@@ -40,6 +40,9 @@ class File {
   int descriptor_;
 };
 
+// NFS remembers for up to a minute that a name was absent, until its folder is opened again.
+bool Exists(const fs::path& path);
+
 std::string ReadFile(const fs::path& path);
 // Returns once the text is on disk.
 void WriteFile(const fs::path& path, std::string_view text);

@@ -1,82 +1,95 @@
 #include <ATen/Parallel.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
-#include <fstream>
+#include <deque>
+#include <functional>
+#include <list>
 #include <map>
-#include <vector>
+#include <utility>
 
-#include "engine/core/file.h"
-#include "engine/core/units.h"
 #include "engine/device/device.h"
-#include "engine/ops/portable/portable_ops.h"
+#include "engine/device/host_memory.h"
 
 namespace temper::engine {
 namespace {
-
-int64_t HostMemoryShare(int sharers) {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  // A container's limit; the file says "max" if there is none.
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    bytes = std::min(bytes, limit);
-  }
-  return bytes / sharers;
-}
 
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int sharers) : sharers_(sharers) {
     at::set_num_threads(std::max(1, at::get_num_threads() / sharers));
   }
-  CpuDevice(const CpuDevice&) = delete;
-  CpuDevice& operator=(const CpuDevice&) = delete;
-  ~CpuDevice() override {
-    for (const Tensor& block : blocks_) munmap(block.data, block.bytes());
-  }
 
   std::string Name() const override { return "CPU"; }
   std::optional<double> PeakFlops() const override { return std::nullopt; }
-  int64_t MemoryLimit() const override { return HostMemoryShare(sharers_); }
-  int64_t MemoryInUse() const override {
-    int64_t mapped_pages = 0;
-    int64_t resident_pages = 0;
-    std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-    return resident_pages * sysconf(_SC_PAGESIZE);
-  }
+  Rates MeasureRates() override { return {}; }
+  int64_t MemoryLimit() const override { return HostMemory() / sharers_; }
+  int64_t MemoryInUse() const override { return ResidentBytes(); }
 
   Tensor Allocate(int64_t bytes) override {
-    if (bytes == 0) return {};
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) ThrowErrno("cannot allocate " + FormatBytes(bytes));
-    return blocks_.emplace_back(Tensor::Vector(data, DType::kByte, bytes));
+    return bytes == 0 ? Tensor() : blocks_.emplace_back(bytes).bytes();
   }
+  void Free(Tensor block) override {
+    blocks_.remove_if([&](const HostBlock& held) { return held.bytes().data == block.data; });
+  }
+  Tensor AllocateOnHost(int64_t bytes) override { return Allocate(bytes); }
+
   void CopyIn(const void* host, Tensor to) override { std::memcpy(to.data, host, to.bytes()); }
   void CopyOut(Tensor from, void* host) override { std::memcpy(host, from.data, from.bytes()); }
+  void Copy(Tensor from, Tensor to, Stream stream) override {
+    Queue(stream, [=] { std::memcpy(to.data, from.data, to.bytes()); });
+  }
   void Zero(Tensor tensor) override { std::memset(tensor.data, 0, tensor.bytes()); }
 
-  void Record(int /*event*/, Stream /*stream*/) override {}
-  void Wait(Stream /*stream*/, int /*event*/) override {}
-  void Stall(Stream /*stream*/, int microseconds) override { usleep(microseconds); }
-  void Synchronize() override {}
+  void Record(int event, Stream stream) override { events_[event] = EndOf(stream); }
+  void Wait(Stream stream, int event) override {
+    Queue(stream, [this, place = events_.at(event)] { RunUntil(place); });
+  }
+  void Stall(Stream stream, int microseconds) override {
+    Queue(stream, [=] { usleep(microseconds); });
+  }
+  void Synchronize() override {
+    for (const Stream stream : {Stream::kUpload, Stream::kDownload}) RunUntil(EndOf(stream));
+  }
   void Stamp(int stamp) override { stamps_[stamp] = std::chrono::steady_clock::now(); }
   double SecondsBetween(int first, int second) const override {
     return std::chrono::duration<double>(stamps_.at(second) - stamps_.at(first)).count();
   }
 
-  OpsMemory MemoryOfOps(const OpsShape& /*shape*/, bool /*deterministic*/) const override {
-    return {};
-  }
-  std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool /*deterministic*/,
-                               Tensor /*scratch*/) override {
-    return MakePortableOps(shape);
+ private:
+  struct Backlog {
+    std::deque<std::function<void()>> work;
+    int64_t done = 0;
+  };
+  struct Place {
+    Backlog* backlog;
+    int64_t done;
+  };
+
+  Place EndOf(Stream stream) {
+    Backlog& backlog = backlogs_[static_cast<int>(stream)];
+    return {&backlog, backlog.done + std::ssize(backlog.work)};
   }
 
- private:
+  void Queue(Stream stream, std::function<void()> work) {
+    if (stream != Stream::kUpload && stream != Stream::kDownload) return work();
+    EndOf(stream).backlog->work.push_back(std::move(work));
+  }
+
+  static void RunUntil(Place place) {
+    for (Backlog& backlog = *place.backlog; backlog.done < place.done; ++backlog.done) {
+      backlog.work.front()();
+      backlog.work.pop_front();
+    }
+  }
+
   const int sharers_;
-  std::vector<Tensor> blocks_;
+  std::list<HostBlock> blocks_;
+  std::array<Backlog, kStreamCount> backlogs_;
+  std::map<int, Place> events_;
   std::map<int, std::chrono::steady_clock::time_point> stamps_;
 };
 

@@ -1,14 +1,17 @@
 #include "engine/device/cuda_device.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <format>
-#include <stdexcept>
+#include <fstream>
 #include <string_view>
 #include <utility>
 
 #include "engine/core/error.h"
 #include "engine/core/units.h"
-#include "engine/ops/cuda/cuda_ops.h"
 #include "kernels/collective/collective.h"
 
 namespace temper::engine {
@@ -43,12 +46,19 @@ void RecordNumbered(std::vector<cudaEvent_t>& events, int number, unsigned flags
 
 void CheckCudaCall(cudaError_t status, const std::string& what) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(
-      std::format("CUDA failed while {}: {}", what, cudaGetErrorString(status)));
+  constexpr std::array kOfTheHost = {
+      cudaErrorInitializationError,  cudaErrorInsufficientDriver,
+      cudaErrorDevicesUnavailable,   cudaErrorNoDevice,
+      cudaErrorInvalidDevice,        cudaErrorECCUncorrectable,
+      cudaErrorNvlinkUncorrectable,  cudaErrorSystemNotReady,
+      cudaErrorSystemDriverMismatch, cudaErrorCompatNotSupportedOnDevice};
+  throw Error(std::ranges::count(kOfTheHost, status) > 0 ? Owner::kHost : Owner::kUnknown,
+              Cause::kDevice,
+              std::format("CUDA failed while {}: {}", what, cudaGetErrorString(status)));
 }
 
-CudaDevice::CudaDevice(int index) {
-  CheckCudaCall(cudaSetDevice(index), std::format("opening GPU {}", index));
+CudaDevice::CudaDevice(int index) : index_(index) {
+  MakeCurrent();
   cudaDeviceProp properties{};
   CheckCudaCall(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
   name_ = properties.name;
@@ -57,14 +67,12 @@ CudaDevice::CudaDevice(int index) {
                    std::format("{} has compute capability {}.{}; the kernels need 8.0 or more",
                                name_, properties.major, properties.minor));
   }
-  const auto [free, total] = FreeAndTotalMemory();
-  limit_ = std::min(total, free + kContextBytes);
 
   // Other ranks wait on this rank's collectives, so those go first when blocks compete.
   int least = 0;
   int greatest = 0;
   CheckCudaCall(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities");
-  for (const int i : {0, 1}) {
+  for (int i = 0; i < kStreamCount; ++i) {
     CheckCudaCall(cudaStreamCreateWithPriority(&streams_[i], cudaStreamNonBlocking,
                                                i == 0 ? least : greatest),
                   "creating a stream");
@@ -73,9 +81,65 @@ CudaDevice::CudaDevice(int index) {
 
 CudaDevice::~CudaDevice() {
   for (void* block : blocks_) cudaFree(block);
+  for (const HostBlock& block : host_blocks_) cudaHostUnregister(block.bytes().data);
   for (cudaEvent_t event : events_) cudaEventDestroy(event);
   for (cudaEvent_t stamp : stamps_) cudaEventDestroy(stamp);
   for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
+}
+
+void CudaDevice::MakeCurrent() const {
+  CheckCudaCall(cudaSetDevice(index_), std::format("opening GPU {}", index_));
+}
+
+int CudaDevice::Attribute(cudaDeviceAttr attribute) const {
+  int value = 0;
+  CheckCudaCall(cudaDeviceGetAttribute(&value, attribute, index_), "reading the GPU's properties");
+  return value;
+}
+
+std::optional<int> CudaDevice::NumaNode() const {
+  int node = -1;
+  std::ifstream(std::format("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.0/numa_node",
+                            Attribute(cudaDevAttrPciDomainId), Attribute(cudaDevAttrPciBusId),
+                            Attribute(cudaDevAttrPciDeviceId))) >>
+      node;
+  return node >= 0 ? std::optional(node) : std::nullopt;
+}
+
+// The H100's, scaled by this GPU's data sheet and by a timed copy. That is rounded to a generation
+// of PCIe, so that noise changes no plan.
+Rates CudaDevice::MeasureRates() {
+  constexpr double kH100Flops = 989.4e12;
+  constexpr double kH100Bytes = 3.35e12;
+  Rates rates{.sms = Attribute(cudaDevAttrMultiProcessorCount)};
+  const double flops_a_clock = Attribute(cudaDevAttrComputeCapabilityMinor) == 0 ? 2048 : 768;
+  rates.gemm_flops *=
+      PeakFlops().value_or(flops_a_clock * rates.sms * 1e3 * Attribute(cudaDevAttrClockRate)) /
+      kH100Flops;
+  rates.memory_bytes *= 2e3 * Attribute(cudaDevAttrMemoryClockRate) *
+                        Attribute(cudaDevAttrGlobalMemoryBusWidth) / 8 / kH100Bytes;
+
+  const Tensor host = AllocateOnHost(16 * kMiB);
+  const Tensor own = Allocate(host.bytes());
+  double seconds = 1;
+  for (int i = 0; i < 3; ++i) {
+    Stamp(0);
+    Copy(host, own, Stream::kCompute);
+    Stamp(1);
+    Synchronize();
+    seconds = std::min(seconds, SecondsBetween(0, 1));
+  }
+  Free(own);
+  const double share = std::exp2(
+      std::round(std::log2(static_cast<double>(host.bytes()) / seconds / rates.upload_bytes)));
+  for (double* rate : {&rates.upload_bytes, &rates.download_bytes, &rates.both_ways_bytes})
+    *rate *= share;
+  return rates;
+}
+
+int64_t CudaDevice::MemoryLimit() const {
+  const auto [free, total] = FreeAndTotalMemory();
+  return std::min(total, free + kContextBytes);
 }
 
 std::optional<double> CudaDevice::PeakFlops() const {
@@ -99,14 +163,45 @@ Tensor CudaDevice::Allocate(int64_t bytes) {
   return block;
 }
 
+void CudaDevice::Free(Tensor block) {
+  if (std::erase(blocks_, block.data) > 0) CheckCudaCall(cudaFree(block.data), "freeing memory");
+}
+
+Tensor CudaDevice::AllocateOnHost(int64_t bytes) {
+  if (bytes == 0) return {};
+  HostBlock& block = host_blocks_.emplace_back(bytes);
+  block.Populate(NumaNode());
+  const cudaError_t status = cudaHostRegister(block.bytes().data, bytes, cudaHostRegisterMapped);
+  if (status == cudaSuccess) return block.bytes();
+  host_blocks_.pop_back();
+  int64_t pinned = 0;
+  for (const HostBlock& earlier : host_blocks_) pinned += earlier.bytes().bytes();
+  rlimit locked{};
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  throw JobError(
+      "training.offload",
+      std::format("the plan pins {} of host memory or more, and this host stopped after {} "
+                  "({}; its limit on locked memory is {}); raise the limit, or lower "
+                  "resources.host_memory_gib",
+                  FormatBytes(pinned + bytes), FormatBytes(pinned), cudaGetErrorString(status),
+                  locked.rlim_cur == RLIM_INFINITY
+                      ? "none"
+                      : FormatBytes(static_cast<int64_t>(locked.rlim_cur))));
+}
+
+void CudaDevice::Copy(Tensor from, Tensor to, Stream on) {
+  CheckCudaCall(cudaMemcpyAsync(to.data, from.data, to.bytes(), cudaMemcpyDefault, stream(on)),
+                "queueing a copy");
+}
+
 void CudaDevice::CopyIn(const void* host, Tensor to) {
   // A copy from pageable memory returns once the source has been read.
-  CheckCudaCall(cudaMemcpyAsync(to.data, host, to.bytes(), cudaMemcpyHostToDevice, streams_[0]),
+  CheckCudaCall(cudaMemcpyAsync(to.data, host, to.bytes(), cudaMemcpyDefault, streams_[0]),
                 "copying to the GPU");
 }
 
 void CudaDevice::CopyOut(Tensor from, void* host) {
-  CheckCudaCall(cudaMemcpyAsync(host, from.data, from.bytes(), cudaMemcpyDeviceToHost, streams_[0]),
+  CheckCudaCall(cudaMemcpyAsync(host, from.data, from.bytes(), cudaMemcpyDefault, streams_[0]),
                 "running the queued work");
   CheckCudaCall(cudaStreamSynchronize(streams_[0]), "running the queued work");
 }
@@ -138,15 +233,6 @@ void CudaDevice::Stall(Stream on, int microseconds) {
 
 void CudaDevice::Synchronize() {
   CheckCudaCall(cudaDeviceSynchronize(), "running the queued work");
-}
-
-OpsMemory CudaDevice::MemoryOfOps(const OpsShape& shape, bool deterministic) const {
-  return CudaOpsMemory(shape, deterministic, BestCudaKernels());
-}
-
-std::unique_ptr<Ops> CudaDevice::MakeOps(const OpsShape& shape, bool deterministic,
-                                         Tensor scratch) {
-  return MakeCudaOps(shape, deterministic, scratch, streams_[0]);
 }
 
 }  // namespace temper::engine

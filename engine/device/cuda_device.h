@@ -4,13 +4,15 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <list>
 #include <vector>
 
 #include "engine/device/device.h"
+#include "engine/device/host_memory.h"
 
 namespace temper::engine {
 
-// Throws unless `status` is success.
+// Throws unless `status` is success. The error is the host's if no job could have caused it.
 void CheckCudaCall(cudaError_t status, const std::string& what);
 
 class CudaDevice final : public Device {
@@ -21,15 +23,21 @@ class CudaDevice final : public Device {
   ~CudaDevice() override;
 
   cudaStream_t stream(Stream stream) const { return streams_[static_cast<int>(stream)]; }
+  // For the calling thread.
+  void MakeCurrent() const;
 
   std::string Name() const override { return name_; }
   std::optional<double> PeakFlops() const override;
-  int64_t MemoryLimit() const override { return limit_; }
+  Rates MeasureRates() override;
+  int64_t MemoryLimit() const override;
   int64_t MemoryInUse() const override;
 
   Tensor Allocate(int64_t bytes) override;
+  void Free(Tensor block) override;
+  Tensor AllocateOnHost(int64_t bytes) override;
   void CopyIn(const void* host, Tensor to) override;
   void CopyOut(Tensor from, void* host) override;
+  void Copy(Tensor from, Tensor to, Stream stream) override;
   void Zero(Tensor tensor) override;
 
   void Record(int event, Stream stream) override;
@@ -39,16 +47,17 @@ class CudaDevice final : public Device {
   void Stamp(int stamp) override;
   double SecondsBetween(int first, int second) const override;
 
-  OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const override;
-  std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool deterministic, Tensor scratch) override;
-
  private:
+  int Attribute(cudaDeviceAttr attribute) const;
+  std::optional<int> NumaNode() const;
+
+  const int index_;
   std::string name_;
-  int64_t limit_ = 0;
-  std::array<cudaStream_t, 2> streams_{};
+  std::array<cudaStream_t, kStreamCount> streams_{};
   std::vector<cudaEvent_t> events_;
   std::vector<cudaEvent_t> stamps_;
   std::vector<void*> blocks_;
+  std::list<HostBlock> host_blocks_;
 };
 
 }  // namespace temper::engine

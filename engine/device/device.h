@@ -7,14 +7,14 @@
 #include <string>
 
 #include "engine/core/tensor.h"
-#include "engine/ops/ops.h"
+#include "engine/device/rates.h"
 
 namespace temper::engine {
 
-enum class Stream : uint8_t { kCompute, kCommunication };
+enum class Stream : uint8_t { kCompute, kCommunication, kUpload, kDownload };
+inline constexpr int kStreamCount = 4;
 
-// Memory and two ordered streams of work. On a CPU, all work is done as it is queued.
-// Not thread-safe.
+// Memory, and streams that each run their work in order. Not thread-safe.
 class Device {
  public:
   virtual ~Device() = default;
@@ -22,16 +22,23 @@ class Device {
   virtual std::string Name() const = 0;
   // The dense bf16 rate that MFU is measured against, if known.
   virtual std::optional<double> PeakFlops() const = 0;
-  // What this process may use in all, if it has allocated nothing yet.
+  // All but the networks'.
+  virtual Rates MeasureRates() = 0;
+  // What this process could use in all, if it holds nothing but what the runtime took.
   virtual int64_t MemoryLimit() const = 0;
   virtual int64_t MemoryInUse() const = 0;
 
-  // Zeroed bytes that last as long as the device.
+  // Zeroed bytes that last until they are freed, or else as long as the device.
   virtual Tensor Allocate(int64_t bytes) = 0;
-  // These take contiguous tensors and run on the compute stream. `host` is free on return, and
-  // CopyOut waits for the stream.
+  virtual void Free(Tensor block) = 0;
+  // The same in the host's memory, where streams and kernels can reach it.
+  virtual Tensor AllocateOnHost(int64_t bytes) = 0;
+
+  // These take contiguous tensors in either memory. All but Copy run on the compute stream.
+  // `host` is free on return, and CopyOut waits for the stream.
   virtual void CopyIn(const void* host, Tensor to) = 0;
   virtual void CopyOut(Tensor from, void* host) = 0;
+  virtual void Copy(Tensor from, Tensor to, Stream stream) = 0;
   virtual void Zero(Tensor tensor) = 0;
 
   // Events are numbered by the caller, from 0. A wait is for the event's latest record.
@@ -43,14 +50,11 @@ class Device {
   virtual void Stamp(int stamp) = 0;
   // The stream must have passed both.
   virtual double SecondsBetween(int first, int second) const = 0;
-
-  virtual OpsMemory MemoryOfOps(const OpsShape& shape, bool deterministic) const = 0;
-  // Operations on the compute stream.
-  virtual std::unique_ptr<Ops> MakeOps(const OpsShape& shape, bool deterministic,
-                                       Tensor scratch) = 0;
 };
 
-// `sharers` ranks divide this host's cores and memory.
+// `sharers` ranks divide this host's cores and memory. Compute and collectives run as they are
+// queued. Uploads and downloads run only once something waits for them, so that a wait which is
+// missing changes the result.
 std::unique_ptr<Device> MakeCpuDevice(int sharers);
 
 }  // namespace temper::engine

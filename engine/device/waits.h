@@ -13,9 +13,17 @@
 
 namespace temper::engine {
 
-enum Wait : uint8_t { kOnHost, kOnData, kOnGather, kOnReduce, kOnCheckpoint, kWaitCount };
-inline constexpr std::array<std::string_view, kWaitCount> kWaitNames = {"host", "data", "gather",
-                                                                        "reduce", "checkpoint"};
+enum Wait : uint8_t {
+  kOnHost,
+  kOnData,
+  kOnGather,
+  kOnReduce,
+  kOnCheckpoint,
+  kOnHostLink,
+  kWaitCount
+};
+inline constexpr std::array<std::string_view, kWaitCount> kWaitNames = {
+    "host", "data", "gather", "reduce", "checkpoint", "host_link"};
 using WaitSeconds = std::array<double, kWaitCount>;
 
 // Within a step, a wait is the time between two stamps on the compute stream that have no work

@@ -3,42 +3,43 @@
 #ifndef TEMPER_ENGINE_FORMATS_ADAPTER_H_
 #define TEMPER_ENGINE_FORMATS_ADAPTER_H_
 
+#include <cstdint>
 #include <map>
-#include <span>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "engine/formats/manifest.h"
-#include "engine/job/source_model.h"
+#include "engine/formats/safetensors.h"
 
 namespace temper::engine {
 
-// The source model, as a job names it.
-struct SourceName {
+inline constexpr char kAdapterConfigName[] = "adapter_config.json";
+inline constexpr char kAdapterWeightsName[] = "adapter_model.safetensors";
+
+struct AdapterConfig {
   std::string source;
   std::string revision;
+  int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  std::vector<std::string> modules;  // Not read, since the tensors show them.
+  std::vector<std::string> trained_modules;
+  // By the table's module. An empty name stands for the embedding, and a head that is tied to it.
+  std::map<std::string, std::vector<int32_t>> trained_tokens;
+  bool ties_trained_tables = false;
+  // The class to load, where AutoModelForCausalLM would name the modules otherwise.
+  std::string model_class;
+  // Only Temper's own adapters have one. Version 1's hash covers a sample of the weights.
+  std::optional<std::string> source_hash;
+  bool source_hash_is_sampled = false;
 };
 
-// An adapter that a job starts from.
-class SourceAdapter {
- public:
-  // Throws a JobError unless the folder holds a plain LoRA adapter made for this model.
-  SourceAdapter(fs::path dir, const SourceModel& source, const SourceName& name);
+// Throws a JobError about model.adapter.
+[[noreturn]] void RefuseAdapter(const fs::path& dir, const std::string& reason);
 
-  const LoraConfig& lora() const { return lora_; }
-  void Read(const std::string& name, int64_t first, std::span<float> out) const;
-  std::string Fingerprint() const;
-
- private:
-  void RequireShapes(ModelConfig config) const;
-
-  const fs::path dir_;
-  std::map<std::string, StoredTensor> tensors_;
-  LoraConfig lora_;
-};
-
-// Writes the adapter's own three files into `dir`, with fp32 weights. `config` has the LoRA.
-void ExportAdapter(const SourceModel& source, const SourceName& name, const ModelConfig& config,
-                   CheckpointReader& checkpoint, const fs::path& dir);
+// Refuses any setting that makes an adapter compute something else than plain LoRA.
+AdapterConfig ReadAdapterConfig(const fs::path& dir);
+void WriteAdapterConfig(const AdapterConfig& config, const fs::path& dir);
 
 }  // namespace temper::engine
 

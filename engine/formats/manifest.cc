@@ -14,12 +14,14 @@ namespace temper::engine {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Range, tensor, first, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Part, file, bytes, checksum, ranges)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EvalHistory, best_step, best_loss, since_best)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, step, job, parts, evals)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EvalHistory, best_step, best_loss, since_best, data)
 
 void WriteManifest(const fs::path& dir, const Manifest& manifest) {
-  nlohmann::json json = manifest;
-  json["version"] = kCheckpointVersion;
+  nlohmann::json json = {{"version", kCheckpointVersion},
+                         {"step", manifest.step},
+                         {"job", manifest.job.values},
+                         {"parts", manifest.parts},
+                         {"evals", manifest.evals}};
   // Over the compact form of the rest, with its keys sorted.
   json["checksum"] = Checksum().Add(json.dump()).Hex();
   WriteFile(dir / "manifest.json", json.dump());
@@ -30,18 +32,19 @@ Manifest ReadManifest(const fs::path& dir) {
   auto json = nlohmann::json::parse(ReadFile(path), nullptr, /*allow_exceptions=*/false);
   const nlohmann::json stated = json.contains("checksum") ? json["checksum"] : nullptr;
   if (stated.is_null() || (json.erase("checksum"), stated != Checksum().Add(json.dump()).Hex())) {
-    throw std::runtime_error(path.string() + " does not match its checksum");
+    throw DamagedFile(path.string() + " does not match its checksum");
   }
-  if (json["version"] != kCheckpointVersion) {
+  if (json["version"] != 1 && json["version"] != kCheckpointVersion) {
     throw JobError(
         "output.dir",
-        std::format("{} has format version {}, and this Temper reads version {}; upgrade",
+        std::format("{} has format version {}, and this Temper reads up to version {}; upgrade",
                     path.string(), json["version"].dump(), kCheckpointVersion));
   }
-  Manifest manifest = json;
+  Manifest manifest{json["step"], ReadIdentity(json["job"], json["version"]), json["parts"],
+                    json["evals"]};
   for (const Manifest::Part& part : manifest.parts) {
     if (fs::path(part.file).has_parent_path()) {
-      throw std::runtime_error(path.string() + " names a file outside its folder");
+      throw DamagedFile(path.string() + " names a file outside its folder");
     }
   }
   return manifest;
@@ -51,7 +54,7 @@ void VerifyPart(const fs::path& dir, const Manifest::Part& part) {
   const fs::path path = dir / part.file;
   const File file = File::Open(path);
   if (file.Size() != part.bytes) {
-    throw std::runtime_error(
+    throw DamagedFile(
         std::format("{} has {} bytes, not {}", path.string(), file.Size(), part.bytes));
   }
   Checksum checksum;
@@ -63,7 +66,7 @@ void VerifyPart(const fs::path& dir, const Manifest::Part& part) {
     NoteProgress();
   }
   if (checksum.Hex() != part.checksum) {
-    throw std::runtime_error(path.string() + " does not match its checksum");
+    throw DamagedFile(path.string() + " does not match its checksum");
   }
 }
 

@@ -11,11 +11,12 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/formats/identity.h"
 #include "engine/formats/safetensors.h"
 
 namespace temper::engine {
 
-inline constexpr int kCheckpointVersion = 1;
+inline constexpr int kCheckpointVersion = 2;
 
 enum Field : uint8_t { kMasterWeights, kFirstMoments, kSecondMoments, kFieldCount };
 inline constexpr std::array<std::string_view, kFieldCount> kFieldNames = {
@@ -25,14 +26,12 @@ inline std::string StoredName(int field, const std::string& tensor) {
   return std::string(kFieldNames[field]) + "/" + tensor;
 }
 
-// What a job's result depends on, by the name of the job field that sets it.
-using JobIdentity = std::map<std::string, std::string>;
-
 // What the evaluations so far have shown.
 struct EvalHistory {
   int best_step = 0;  // 0 until one has followed a step.
   double best_loss = 0;
   int since_best = 0;
+  std::string data;  // The examples' hash. Empty in version 1.
 
   // Returns whether this one is the best.
   bool Add(int step, double loss) {
@@ -40,7 +39,7 @@ struct EvalHistory {
       ++since_best;
       return false;
     }
-    *this = {step, loss, 0};
+    *this = {step, loss, 0, data};
     return true;
   }
 };
@@ -66,7 +65,7 @@ struct Manifest {
 };
 
 void WriteManifest(const fs::path& dir, const Manifest& manifest);
-// Throws a JobError if the format is newer than this program, and another error if damaged.
+// Throws a JobError if the format is newer than this program, and a DamagedFile if damaged.
 Manifest ReadManifest(const fs::path& dir);
 
 // Reads the whole file, and throws unless it has the manifest's size and checksum.

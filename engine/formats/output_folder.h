@@ -1,9 +1,8 @@
 // A job's output folder:
 //   temper.json        which job the folder belongs to
 //   metrics.jsonl, model/, adapter/, checkpoints/step-N/, profiles/
-//   .attempts/NAME/    the only place where a running attempt writes
-// An attempt publishes by renaming out of its folder, and never creates that folder twice. Its
-// successor renames the folder away, so an attempt that wakes too late can change nothing.
+//   .overlay/          the template and tokenizer files that an export takes in place of the
+//   source's .attempts/NAME/    the only place where a running attempt writes
 #ifndef TEMPER_ENGINE_FORMATS_OUTPUT_FOLDER_H_
 #define TEMPER_ENGINE_FORMATS_OUTPUT_FOLDER_H_
 
@@ -12,18 +11,27 @@
 #include <vector>
 
 #include "engine/core/file.h"
-#include "engine/formats/manifest.h"
+#include "engine/formats/job_record.h"
 
 namespace temper::engine {
 
-struct JobRecord {
-  std::string job_id;
-  int attempt = 0;
-  JobIdentity identity;
+inline constexpr char kRecordName[] = "temper.json";
+inline constexpr char kMetricsName[] = "metrics.jsonl";
+inline constexpr char kAttemptsName[] = ".attempts";
+inline constexpr char kLockName[] = ".lock";
+inline constexpr char kOverlayName[] = ".overlay";
+inline constexpr char kModelName[] = "model";
+inline constexpr char kAdapterName[] = "adapter";
+
+struct CheckpointInfo {
+  int step = 0;
+  fs::path dir;
+  int64_t bytes = 0;
 };
 
-// Throws a JobError that names the first field in which the job differs from what `place` holds.
-void RequireSameJob(const JobIdentity& job, const JobIdentity& stored, const fs::path& place);
+// The sorted names in a folder, which need not exist.
+std::vector<std::string> ListNames(const fs::path& dir);
+std::optional<int> NumberAfter(const std::string& prefix, const std::string& name);
 
 // Reads the folder, which need not exist.
 class OutputFolder {
@@ -31,60 +39,36 @@ class OutputFolder {
   explicit OutputFolder(const fs::path& dir);
 
   const fs::path& dir() const { return dir_; }
-  fs::path ModelDir() const { return dir_ / "model"; }
-  fs::path AdapterDir() const { return dir_ / "adapter"; }
   fs::path CheckpointDir(int step) const;
   fs::path AttemptDir(const JobRecord& record) const;
 
   // Newest first.
   std::vector<int> CheckpointSteps() const;
+  // Oldest first.
+  std::vector<CheckpointInfo> Checkpoints() const;
   std::optional<JobRecord> Record() const;
+  // What the job exported as `name`, if that folder is still there and whole.
+  std::optional<ExportRecord> Export(const std::string& name) const;
+
+  // The lines of metrics.jsonl that are whole, with their steps.
+  struct MetricsLine {
+    std::string text;
+    int step = 0;
+    std::optional<double> eval_loss;
+  };
+  std::vector<MetricsLine> Metrics() const;
+
   // Counts what earlier attempts left behind, which the next one removes.
   int64_t FreeBytes() const;
   // Whether there is anything that another job would destroy.
   bool HoldsResults() const;
   // Throws a JobError if the folder holds files that are not Temper's, or another job's results.
-  void RequireUsableBy(const JobIdentity& identity) const;
+  void RequireUsableBy(const JobRecord& job) const;
 
  private:
+  ExportRecord ExportOfVersion1(const JobRecord& record, const fs::path& dir) const;
+
   fs::path dir_;
-};
-
-// Rank 0's hold on the folder. The const methods are thread-safe.
-class Attempt {
- public:
-  // Fences every earlier attempt off. Throws if the folder is not usable by this job, if another
-  // live job has it, or if a later attempt has begun.
-  Attempt(OutputFolder folder, const JobRecord& record);
-
-  const fs::path& dir() const { return dir_; }
-
-  // Drops the lines of metrics.jsonl after `step`, or all for step 0, which this attempt will write
-  // again.
-  void StartMetricsAfter(int step);
-  void AppendMetrics(const std::string& line);
-  void SyncMetrics() const { metrics_->Sync(); }
-
-  // `staged` is inside dir(). Afterwards deletes all checkpoints but the newest `keep` and that of
-  // step `spared`.
-  void PublishCheckpoint(const fs::path& staged, int step, int keep, int spared) const;
-  // Renames a damaged checkpoint so that nothing reads or deletes it. Returns the new path.
-  fs::path SetAside(int step) const;
-  // Moves `name` from dir() to the output folder, or to a folder in that. Returns the new path.
-  fs::path PublishResult(const fs::path& name, const fs::path& folder = "") const;
-
-  // Removes the attempt's folder, with whatever was not published.
-  void Release() const;
-
- private:
-  void FenceOthers(const JobRecord& record) const;
-  // Moves a path of the output folder into dir(), which fails once the attempt is fenced off.
-  fs::path Withdraw(const fs::path& path) const;
-
-  const OutputFolder folder_;
-  const fs::path dir_;
-  std::optional<File> lock_;
-  std::optional<File> metrics_;
 };
 
 }  // namespace temper::engine

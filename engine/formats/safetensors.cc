@@ -4,6 +4,7 @@
 #include <c10/util/Half.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <format>
 #include <functional>
@@ -11,6 +12,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "engine/core/error.h"
 #include "engine/core/progress.h"
 #include "engine/core/tensor.h"
 
@@ -27,9 +29,12 @@ void ReadAs(const File& file, int64_t offset, std::span<float> out) {
 }
 
 template <typename T>
-std::string EncodeAs(std::span<const float> values) {
+std::optional<std::string> EncodeAs(std::span<const float> values, float overflow) {
+  if (!std::ranges::all_of(values, [&](float value) { return std::abs(value) < overflow; })) {
+    return std::nullopt;
+  }
   const std::vector<T> rounded(values.begin(), values.end());
-  return {reinterpret_cast<const char*>(rounded.data()), rounded.size() * sizeof(T)};
+  return std::string(reinterpret_cast<const char*>(rounded.data()), rounded.size() * sizeof(T));
 }
 
 }  // namespace
@@ -38,6 +43,8 @@ int64_t StoredTensor::size() const {
   return std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
+std::string FormatShape(const std::vector<int64_t>& shape) { return nlohmann::json(shape).dump(); }
+
 int64_t FloatBytes(const std::string& dtype) {
   if (dtype == "F32") return 4;
   return dtype == "BF16" || dtype == "F16" ? 2 : 0;
@@ -45,7 +52,7 @@ int64_t FloatBytes(const std::string& dtype) {
 
 std::vector<StoredTensor> ReadSafetensorsHeader(const fs::path& path) {
   const auto damaged = [&](const std::string& reason) {
-    return std::runtime_error(
+    return DamagedFile(
         std::format("{} is not a whole safetensors file: {}", path.string(), reason));
   };
   const File file = File::Open(path);
@@ -114,9 +121,12 @@ std::string FirstBytes(const File& file, const StoredTensor& tensor) {
   return start;
 }
 
-std::string EncodeFloats(std::span<const float> values, const std::string& dtype) {
-  if (dtype == "F32") return EncodeAs<float>(values);
-  return dtype == "BF16" ? EncodeAs<c10::BFloat16>(values) : EncodeAs<c10::Half>(values);
+std::optional<std::string> EncodeFiniteFloats(std::span<const float> values,
+                                              const std::string& dtype) {
+  // Each limit is the least magnitude that rounds to infinity.
+  if (dtype == "F32") return EncodeAs<float>(values, INFINITY);
+  return dtype == "BF16" ? EncodeAs<c10::BFloat16>(values, 0x1.FFp127F)
+                         : EncodeAs<c10::Half>(values, 0x1.FFEp15F);
 }
 
 }  // namespace temper::engine

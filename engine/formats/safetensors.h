@@ -3,6 +3,7 @@
 #define TEMPER_ENGINE_FORMATS_SAFETENSORS_H_
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -28,6 +29,8 @@ std::vector<StoredTensor> ReadSafetensorsHeader(const fs::path& path);
 // All that precedes the data, for tensors whose data will follow in this order.
 std::string SafetensorsHeader(std::span<const StoredTensor> tensors);
 
+std::string FormatShape(const std::vector<int64_t>& shape);
+
 // The size of an F32, BF16 or F16 element, and 0 for any other type.
 int64_t FloatBytes(const std::string& dtype);
 
@@ -35,8 +38,9 @@ int64_t FloatBytes(const std::string& dtype);
 void ReadFloats(const File& file, const StoredTensor& tensor, int64_t first, std::span<float> out);
 // Enough of a tensor to tell it from another.
 std::string FirstBytes(const File& file, const StoredTensor& tensor);
-// Rounds to the nearest, ties to even.
-std::string EncodeFloats(std::span<const float> values, const std::string& dtype);
+// Rounds to the nearest, ties to even. Gives nothing if a result is not finite.
+std::optional<std::string> EncodeFiniteFloats(std::span<const float> values,
+                                              const std::string& dtype);
 
 // Tensors are moved this many elements at a time.
 inline constexpr int64_t kChunkElements = 1 << 22;

@@ -3,11 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <format>
+#include <future>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "engine/core/error.h"
+#include "engine/formats/file_hashes.h"
+#include "kernels/seeded_normal.h"
 
 namespace temper::engine {
 namespace {
@@ -16,9 +20,8 @@ constexpr int kShardVersion = 1;
 constexpr int32_t kIgnored = -100;
 
 [[noreturn]] void Damaged(const fs::path& dir, const std::string& reason) {
-  throw JobError("", std::format("the prepared data in {} is damaged ({}); delete that folder and "
-                                 "submit the job again",
-                                 dir.string(), reason));
+  throw StaleInputs(
+      std::format("the prepared data in {} is gone or damaged: {}", dir.string(), reason));
 }
 
 template <typename T>
@@ -35,12 +38,26 @@ std::shared_ptr<const T[]> Map(const fs::path& dir, const char* name, int64_t co
 }  // namespace
 
 Dataset::Dataset(const fs::path& dir) : dir_(dir) {
+  try {
+    Exists(dir / "manifest.json");
+    Open();
+  } catch (const nlohmann::json::exception& error) {
+    Damaged(dir, error.what());
+  } catch (const std::exception& error) {
+    if (!ShowsDamage(error)) throw;
+    Damaged(dir, error.what());
+  }
+}
+
+void Dataset::Open() {
+  const fs::path& dir = dir_;
   const auto manifest = nlohmann::json::parse(ReadFile(dir / "manifest.json"), nullptr, false);
   if (!manifest.is_object() || manifest.value("version", 0) != kShardVersion) {
     Damaged(dir, std::format("manifest.json is not of version {}", kShardVersion));
   }
   const auto examples = manifest.value<int64_t>("examples", 0);
   const auto tokens = manifest.value<int64_t>("tokens", 0);
+  if (examples < 0 || tokens < 0) Damaged(dir, "manifest.json has a negative count");
   offsets_ = Map<int64_t>(dir, "offsets.bin", examples + 1);
   ids_ = Map<int32_t>(dir, "ids.bin", tokens);
   labels_ = Map<int32_t>(dir, "labels.bin", tokens);
@@ -51,13 +68,26 @@ Dataset::Dataset(const fs::path& dir) : dir_(dir) {
   }
 }
 
+void Dataset::Verify(const std::string& fingerprint) const {
+  const auto hash = [](const auto& values, int64_t count) {
+    return std::async(
+        std::launch::async, Sha256,
+        std::string_view(reinterpret_cast<const char*>(values.get()), count * sizeof(values[0])));
+  };
+  const int64_t tokens = offsets_[std::ssize(lengths_)];
+  std::array hashes = {hash(offsets_, std::ssize(lengths_) + 1), hash(ids_, tokens),
+                       hash(labels_, tokens)};
+  std::string digests;
+  for (auto& each : hashes) digests += each.get();
+  if (Hex(Sha256(digests)) != fingerprint) Damaged(dir_, "it does not have its hash");
+}
+
 int64_t Dataset::CountTargets(int32_t example) const {
   return std::count_if(labels_.get() + offsets_[example] + 1, labels_.get() + offsets_[example + 1],
                        [](int32_t label) { return label != kIgnored; });
 }
 
-Pack Dataset::MakePack(std::span<const int32_t> examples, const OpsShape& shape,
-                       int64_t multiple) const {
+Pack Dataset::MakePack(std::span<const int32_t> examples, const RowShape& shape) const {
   const auto checked = [&](int32_t id) {
     if (id < 0 || id >= shape.vocab) {
       Damaged(dir_, std::format("token id {} is outside the vocabulary of {}", id, shape.vocab));
@@ -74,12 +104,14 @@ Pack Dataset::MakePack(std::span<const int32_t> examples, const OpsShape& shape,
         pack.target_ids.push_back(checked(labels_[at + 1]));
       }
       pack.ids.push_back(checked(ids_[at]));
+      if (shape.keyed) pack.keys.push_back(static_cast<int32_t>(kernels::SeededBits(0, at)));
     }
     pack.bounds.push_back(static_cast<int32_t>(pack.ids.size()));
   }
-  const int64_t length = std::min(RoundUp(pack.bounds.back(), multiple), shape.max_tokens);
+  const int64_t length = std::min(RoundUp(pack.bounds.back(), shape.multiple), shape.most);
   if (length > pack.bounds.back()) {
     pack.ids.resize(length, 0);
+    if (shape.keyed) pack.keys.resize(length, 0);
     pack.bounds.push_back(static_cast<int32_t>(length));
   }
   return pack;

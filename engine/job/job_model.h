@@ -1,11 +1,13 @@
 #ifndef TEMPER_ENGINE_JOB_JOB_MODEL_H_
 #define TEMPER_ENGINE_JOB_JOB_MODEL_H_
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "engine/formats/adapter.h"
+#include "engine/formats/job_record.h"
+#include "engine/job/source_adapter.h"
 #include "engine/job/source_model.h"
 
 namespace temper::engine {
@@ -15,19 +17,25 @@ struct LoraSettings {
   std::optional<int64_t> rank;
   std::optional<double> alpha;
   std::vector<std::string> targets;
+  std::vector<std::string> train_modules;
+  double dropout = 0;
   bool merge = false;
 };
 
 struct ModelSettings {
-  SourceName name;
+  // As the job names the model.
+  std::string source;
+  std::string revision;
   fs::path dir;
   bool random_init = false;
   fs::path adapter_dir;  // Empty: a new adapter, if any.
   std::optional<LoraSettings> lora;
   bool fp8 = false;
+  TokenChanges tokens;
+  fs::path cache_dir;  // As for HashFiles.
 };
 
-// What a job trains: its source, and with LoRA the adapters on it.
+// What a job trains: its source with any new tokens, and with LoRA the adapters on it.
 class JobModel {
  public:
   // Throws a JobError for whatever cannot be trained.
@@ -35,14 +43,30 @@ class JobModel {
 
   // Whether the job's results include a whole model.
   bool ExportsModel() const { return !settings.lora || settings.lora->merge; }
-  // The part of the job's identity that these decide.
-  JobIdentity Identity() const;
+  // Sets the fields that these decide.
+  void AddTo(JobIdentity& identity) const;
+
+  // Null if the model has no parameter of that name.
+  const Parameter* Find(const std::string& name) const;
+  // Whether a parameter starts with just the source's values, or with none that a file holds.
+  bool StartsAsSource(const Parameter& parameter) const;
+  bool StartsDrawn(const Parameter& parameter) const;
+  // The starting values of any but the latter. A new token's row is the mean of the source's rows.
+  void ReadStart(const Parameter& parameter, int64_t first, std::span<float> out) const;
 
   const ModelSettings settings;
   const SourceModel source;
   const std::optional<SourceAdapter> adapter;
   const ModelConfig config;
-  const ParameterLayout layout;
+  const ModelLayout layout;
+
+ private:
+  bool IsTable(const Parameter& parameter) const;
+  void ReadStartingRow(const Parameter& table, int32_t id, std::span<float> out) const;
+  const std::vector<float>& MeanRow(const Parameter& table) const;
+
+  std::map<std::string, const Parameter*> parameters_;
+  mutable std::map<std::string, std::vector<float>> mean_rows_;
 };
 
 }  // namespace temper::engine

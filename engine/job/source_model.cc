@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <format>
-#include <nlohmann/json.hpp>
-#include <set>
 #include <utility>
 
 #include "engine/core/checksum.h"
 #include "engine/core/error.h"
+#include "engine/families/families.h"
+#include "engine/formats/file_hashes.h"
 
 namespace temper::engine {
 namespace {
 
 constexpr int64_t kInventedFileBytes = 5'000'000'000;
-constexpr char kMultimodalPrefix[] = "model.language_model.";
 
 [[noreturn]] void Refuse(const fs::path& dir, const std::string& reason) {
   throw JobError("model.source", std::format("{}: {}", dir.string(), reason));
@@ -28,41 +27,9 @@ std::string ReadConfig(const fs::path& dir) {
   return ReadFile(dir / "config.json");
 }
 
-// As in transformers, a single file wins over an index.
-std::set<std::string> WeightFileNames(const fs::path& dir) {
-  if (fs::exists(dir / kSingleWeightFileName)) return {kSingleWeightFileName};
-  if (!fs::exists(dir / kWeightIndexName)) {
-    Refuse(dir, std::format("there is neither {} nor {}; Temper reads only safetensors",
-                            kSingleWeightFileName, kWeightIndexName));
-  }
-  const auto index = nlohmann::json::parse(ReadFile(dir / kWeightIndexName), nullptr, false);
-  if (!index.contains("weight_map")) Refuse(dir, std::format("{} is damaged", kWeightIndexName));
-  std::set<std::string> names;
-  for (const auto& entry : index["weight_map"]) {
-    if (!entry.is_string() || fs::path(entry.get<std::string>()).has_parent_path()) {
-      Refuse(dir, std::format("{} names {}, which is not a file of this folder", kWeightIndexName,
-                              entry.dump()));
-    }
-    names.insert(entry.get<std::string>());
-  }
-  return names;
-}
-
-std::vector<SourceModel::WeightFile> ReadHeaders(const fs::path& dir) {
-  std::vector<SourceModel::WeightFile> files;
-  for (const std::string& name : WeightFileNames(dir)) {
-    try {
-      files.push_back({name, ReadSafetensorsHeader(dir / name)});
-    } catch (const std::runtime_error& error) {
-      throw JobError("model.source", error.what());
-    }
-  }
-  return files;
-}
-
 // transformers keeps the multimodal names when it saves the language model of such a checkpoint
 // with a text-only config, so the tensors decide the prefix.
-ModelConfig WithPrefixOf(const std::vector<SourceModel::WeightFile>& files, ModelConfig config) {
+ModelConfig WithPrefixOf(const std::vector<WeightFile>& files, ModelConfig config) {
   for (const auto& file : files) {
     for (const StoredTensor& tensor : file.tensors) {
       if (tensor.name.starts_with(kMultimodalPrefix)) config.prefix = kMultimodalPrefix;
@@ -71,18 +38,16 @@ ModelConfig WithPrefixOf(const std::vector<SourceModel::WeightFile>& files, Mode
   return config;
 }
 
-std::string FormatShape(const std::vector<int64_t>& shape) { return nlohmann::json(shape).dump(); }
-
 }  // namespace
 
-SourceModel::SourceModel(fs::path dir, bool random_init)
+SourceModel::SourceModel(fs::path dir, bool random_init, const fs::path& cache_dir)
     : dir_(std::move(dir)),
       random_init_(random_init),
       config_text_(ReadConfig(dir_)),
       config_([&] {
         // An unknown architecture is the first thing to tell the user.
         ModelConfig config = ParseModelConfig(config_text_);
-        if (!random_init) files_ = ReadHeaders(dir_);
+        if (!random_init) files_ = ReadWeightFiles(dir_);
         return WithPrefixOf(files_, std::move(config));
       }()),
       layout_(config_) {
@@ -98,6 +63,19 @@ SourceModel::SourceModel(fs::path dir, bool random_init)
     }
   }
   Validate();
+  for (size_t i = 0; i < files_.size() && !random_init; ++i)
+    paths_.push_back(dir_ / files_[i].name);
+  stamp_ = StampOf(paths_);
+  hash_ = Hash(cache_dir);
+}
+
+std::string SourceModel::Hash(const fs::path& cache_dir) const {
+  return Checksum().Add(config_text_).Add(HashFiles(paths_, cache_dir)).Hex();
+}
+
+void SourceModel::RequireUnchanged() const {
+  if (StampOf(paths_) == stamp_ || Hash("") == hash_) return;
+  Refuse(dir_, "the weights changed while the job was using them; put them back to resume");
 }
 
 void SourceModel::InventFiles() {
@@ -124,7 +102,8 @@ void SourceModel::InventFiles() {
 void SourceModel::Validate() const {
   for (const auto& [name, place] : tensors_) {
     const StoredTensor& tensor = *place.second;
-    const Parameter* parameter = ParameterFor(name);
+    const auto found = parameters_.find(ParameterOf(name));
+    const Parameter* parameter = found == parameters_.end() ? nullptr : found->second;
     if (parameter == nullptr) {
       // Other parts, such as a vision tower, pass through. A stray part of this one cannot.
       if (name.starts_with(config_.prefix + "layers.") && !name.ends_with("rotary_emb.inv_freq")) {
@@ -145,7 +124,7 @@ void SourceModel::Validate() const {
     if (!tensors_.contains(name)) Refuse(dir_, std::format("tensor {} is missing", name));
   }
   if (config_.tied && tensors_.contains(kHeadName)) {
-    const Parameter& table = *ParameterFor(kHeadName);
+    const Parameter& table = *parameters_.at(ParameterOf(kHeadName));
     std::vector<float> embedding(std::min<int64_t>(table.size, 1 << 16));
     std::vector<float> head(embedding.size());
     Read(table.name, 0, embedding);
@@ -158,10 +137,8 @@ void SourceModel::Validate() const {
   }
 }
 
-const Parameter* SourceModel::ParameterFor(const std::string& name) const {
-  if (name == kHeadName) return &layout_.units[layout_.head_unit].parameters.front();
-  const auto found = parameters_.find(name);
-  return found == parameters_.end() ? nullptr : found->second;
+std::string SourceModel::ParameterOf(const std::string& tensor) const {
+  return tensor == kHeadName ? layout_.units[layout_.head_unit].parameters.front().name : tensor;
 }
 
 int64_t SourceModel::WeightBytes() const {
@@ -184,7 +161,7 @@ void SourceModel::Read(const std::string& name, int64_t first, std::span<uint16_
   File::Open(dir_ / file->name).Read(tensor->offset + 2 * first, out.data(), 2 * std::ssize(out));
 }
 
-std::string SourceModel::Fingerprint() const {
+std::string SourceModel::SampledHash() const {
   Checksum checksum;
   checksum.Add(config_text_);
   if (random_init_) return checksum.Hex();

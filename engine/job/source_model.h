@@ -6,61 +6,61 @@
 #include <string>
 #include <vector>
 
-#include "engine/formats/safetensors.h"
-#include "engine/model/config.h"
-#include "engine/model/parameters.h"
+#include "engine/formats/model_folder.h"
+#include "engine/model/layout.h"
 
 namespace temper::engine {
 
-// The Hugging Face folder that a job starts from. Only headers are read up front.
+// The Hugging Face folder that a job starts from.
 class SourceModel {
  public:
-  struct WeightFile {
-    std::string name;
-    std::vector<StoredTensor> tensors;
-  };
-
   // Throws a JobError unless the folder holds exactly the language model that its config
-  // describes. With `random_init` only the config is read.
-  SourceModel(fs::path dir, bool random_init);
+  // describes. With `random_init` only the config is read. `cache_dir` is as for HashFiles.
+  SourceModel(fs::path dir, bool random_init, const fs::path& cache_dir);
   SourceModel(const SourceModel&) = delete;
   SourceModel& operator=(const SourceModel&) = delete;
 
   const fs::path& dir() const { return dir_; }
   bool random_init() const { return random_init_; }
+  const std::string& config_text() const { return config_text_; }
   const ModelConfig& config() const { return config_; }
-  const ParameterLayout& layout() const { return layout_; }
+  const ModelLayout& layout() const { return layout_; }
   // With `random_init`, the files that an export would have.
   const std::vector<WeightFile>& files() const { return files_; }
   int64_t WeightBytes() const;
 
-  // The parameter whose value a tensor of files() takes, or null if it is not trained.
-  const Parameter* ParameterFor(const std::string& name) const;
+  // The name of the parameter whose value a tensor of files() takes.
+  std::string ParameterOf(const std::string& tensor) const;
 
   void Read(const std::string& name, int64_t first, std::span<float> out) const;
   // A bf16 tensor can be read as it is stored.
   bool IsBf16(const std::string& name) const;
   void Read(const std::string& name, int64_t first, std::span<uint16_t> out) const;
 
-  // Tells models apart by the config, the tensors' headers and the first bytes of each.
-  std::string Fingerprint() const;
+  // Of the config and every byte of the weights.
+  const std::string& hash() const { return hash_; }
+  // Of the config, the tensors' names and types, and the first bytes of each.
+  std::string SampledHash() const;
+  // Throws a JobError if the weights no longer have hash().
+  void RequireUnchanged() const;
 
  private:
   void InventFiles();
   void Validate() const;
+  std::string Hash(const fs::path& cache_dir) const;
 
   const fs::path dir_;
   const bool random_init_;
   const std::string config_text_;
   std::vector<WeightFile> files_;
   const ModelConfig config_;
-  const ParameterLayout layout_;
+  const ModelLayout layout_;
   std::map<std::string, const Parameter*> parameters_;
   std::map<std::string, std::pair<const WeightFile*, const StoredTensor*>> tensors_;
+  std::vector<fs::path> paths_;
+  std::string stamp_;
+  std::string hash_;
 };
-
-inline constexpr char kWeightIndexName[] = "model.safetensors.index.json";
-inline constexpr char kSingleWeightFileName[] = "model.safetensors";
 
 }  // namespace temper::engine
 

@@ -2,75 +2,70 @@
 #define TEMPER_ENGINE_MODEL_CONFIG_H_
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "engine/ops/ops.h"
 
 namespace temper::engine {
 
-enum class Mixer : uint8_t { kAttention, kDelta };
+class ParameterBuilder;
+class Sublayer;
 
+// output = input + f(norm(input)). `make` declares f's parameters, and returns f.
+struct SublayerSpec {
+  std::string norm;  // The module's name within its layer.
+  std::function<std::unique_ptr<Sublayer>(ParameterBuilder&)> make;
+};
+using LayerSpec = std::vector<SublayerSpec>;
+
+// Module names are whole ones, of the class that config.json describes.
 struct LoraConfig {
   int64_t rank = 0;
   double alpha = 0;
   std::set<std::string> modules;
+  double dropout = 0;
+  // Modules whose own parameters are trained, as PEFT's modules_to_save. None lies in another.
+  std::set<std::string> trained_modules;
+  // Ascending ids whose rows of the embedding and the head are trained.
+  std::vector<int32_t> trained_tokens;
 
   float scale() const { return static_cast<float>(alpha / static_cast<double>(rank)); }
+  // Whether a module or a parameter is one of `trained_modules`, or lies in one.
+  bool Trains(const std::string& name) const;
 };
 
 // One decoder for every family.
 struct ModelConfig {
   OpsShape shape;  // All but max_tokens and fp8, which are the job's.
-  std::vector<Mixer> layers;
+  std::vector<LayerSpec> layers;
   bool tied = false;
-  bool qk_norm = false;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
   float initializer_range = 0;
+  // The longest example that the model was made for, and the longest that it computes as
+  // transformers does, with the key of config.json that says so.
+  int64_t max_positions = 0;
+  std::optional<int64_t> longest_example;
+  std::string longest_example_key;
   // What the source's tensor names start with, the head's excepted.
   std::string prefix = "model.";
   // The same for the modules of the class that config.json describes, which can differ.
   std::string module_prefix = "model.";
-  std::string dtype;               // As config.json spells it, such as "bfloat16".
+  // That class, if it holds more than the language model.
+  std::string multimodal_class;
+  std::string dtype;  // As config.json spells it, such as "bfloat16".
+  std::vector<std::string> warnings;
   std::optional<LoraConfig> lora;  // The job's. With it, all else is frozen.
 
-  bool multimodal() const { return module_prefix != "model."; }
   int layer_count() const { return static_cast<int>(layers.size()); }
-
-  // The width of a mixer's one input projection, of the part of it that is convolved or turned,
-  // and of what goes into its output projection. The delta network projects to [qkv | z | b | a].
-  int64_t ProjectedWidth(Mixer mixer) const {
-    return mixer == Mixer::kDelta
-               ? shape.conv_channels() + shape.value_width() + 2 * shape.value_heads
-               : shape.gated_query_width() + 2 * shape.kv_width();
+  // What transformers calls a tensor of the source, or its module, once it has loaded it.
+  std::string ModuleOf(const std::string& name) const {
+    return name.starts_with(prefix) ? module_prefix + name.substr(prefix.size()) : name;
   }
-  int64_t PreparedWidth(Mixer mixer) const {
-    return mixer == Mixer::kDelta ? shape.conv_channels() : shape.query_width() + shape.kv_width();
-  }
-  int64_t MixedWidth(Mixer mixer) const {
-    return mixer == Mixer::kDelta ? shape.value_width() : shape.query_width();
-  }
-  // The last columns of that projection, if they have a product of their own: b and a, which are
-  // too sensitive for FP8.
-  int64_t ApartWidth(Mixer mixer) const {
-    return shape.fp8 && mixer == Mixer::kDelta ? 2 * shape.value_heads : 0;
-  }
-  bool Gated(Mixer mixer) const { return mixer == Mixer::kDelta || shape.attention_gate; }
 };
-
-// Reads a Hugging Face config.json with transformers' defaults. Throws a JobError for whatever
-// the engine would not compute as transformers does.
-ModelConfig ParseModelConfig(std::string_view text);
-
-// The forward and backward work on examples with these sums of lengths and of squared lengths,
-// and the linear layers' part of it. Recomputation, padding and adapters count for nothing.
-double ProductFlops(const ModelConfig& config, int64_t tokens);
-double ModelFlops(const ModelConfig& config, int64_t tokens, int64_t squared_lengths);
 
 }  // namespace temper::engine
 

@@ -2,52 +2,53 @@
 #define TEMPER_ENGINE_MODEL_DECODER_H_
 
 #include <cstdint>
+#include <functional>
 
 #include "engine/model/activations.h"
-#include "engine/model/config.h"
-#include "engine/model/linear.h"
-#include "engine/model/parameters.h"
-#include "engine/ops/ops.h"
+#include "engine/ops/head.h"
 
 namespace temper::engine {
 
-// The model's forward and backward passes, a piece at a time. Each piece is handed the flat unit
-// that holds its weights, and one for their gradients, which is empty if they are frozen. For a
-// pack, call Embed, Forward on each layer, Head, Recompute and Backward on each layer in reverse,
-// and EmbedBackward.
+// One piece's own FSDP unit.
+struct UnitTensors {
+  Operand weights;
+  Tensor gradients;  // Empty if they are frozen.
+  Write write = Write::kOverwrite;
+};
+
+// The model's forward and backward passes, a piece at a time. For a pack, call Embed, Forward on
+// each layer, RunHead, Backward on each layer in reverse, and EmbedBackward.
 class Decoder {
  public:
   // `gradients` are added to. The references must outlive this.
-  Decoder(const ModelConfig& config, const ParameterLayout& layout,
-          const ActivationSettings& settings, const Activations& activations, Ops& ops,
-          const WholeUnits& weights, const WholeUnits& gradients);
+  Decoder(const ModelConfig& config, const ModelLayout& layout, const RowSettings& settings,
+          const Activations& activations, Ops& ops, const ReplicatedUnits& weights,
+          const ReplicatedUnits& gradients);
 
-  void Embed(const Pack& pack, Tensor unit);
-  void Forward(int layer, const Operand& unit);
-  // Returns each target's loss, then zeros. With `backward`, also starts the backward pass of
-  // `scale` times their sum.
-  Tensor Head(Tensor unit, float scale, bool backward, Write write, Tensor d_unit);
-  void Recompute(int layer, const Operand& unit);
-  void Backward(int layer, const Operand& unit, Write write, Tensor d_unit);
-  // Adds to `d_unit`.
-  void EmbedBackward(Tensor d_unit);
+  // With `dropout_seed`, LoRA's dropout applies to this pack.
+  void Embed(const Pack& pack, std::optional<uint64_t> dropout_seed, const UnitTensors& unit);
+  void Forward(int layer, const UnitTensors& unit);
+  // Hands the targets' final hidden states to `objective`. With `backward`, that leaves their
+  // gradient in their place, and the backward pass starts from it.
+  void RunHead(const UnitTensors& unit, bool backward,
+               const std::function<void(Head&, Tensor states)>& objective);
+  void Backward(int layer, const UnitTensors& unit);
+  // Adds to the unit's gradients.
+  void EmbedBackward(const UnitTensors& unit);
 
  private:
-  struct Layer;
-
-  Linear Bind(const LinearSlots& slots, const Operand& unit, Tensor low_rank) const;
-  Layer Bind(int layer, const Operand& unit) const;
-  void RunMixer(const Layer& layer, Stages stages, bool again);
+  PassContext Context(const UnitTensors& unit) const;
 
   const ModelConfig& config_;
-  const ParameterLayout& layout_;
-  const ActivationSettings& settings_;
+  const ModelLayout& layout_;
+  const RowSettings& settings_;
   const Activations& activations_;
   Ops& ops_;
-  const WholeUnits weights_;
-  const WholeUnits gradients_;
+  const ReplicatedUnits weights_;
+  const ReplicatedUnits gradients_;
   int64_t tokens_ = 0;
   int64_t targets_ = 0;
+  DropoutMask dropout_{};
 };
 
 }  // namespace temper::engine

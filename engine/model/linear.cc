@@ -1,5 +1,7 @@
 #include "engine/model/linear.h"
 
+#include "kernels/seeded_normal.h"
+
 namespace temper::engine {
 namespace {
 
@@ -9,93 +11,120 @@ Tensor OutputColumns(Tensor y, const LinearSlots::Part& part) {
 
 }  // namespace
 
-Linear::Linear(Ops& ops, const LinearSlots& slots, const Operand& unit, const WholeUnits& whole,
-               float scale, Tensor low_rank)
-    : ops_(ops),
+PassContext PassContext::Tile(int64_t first, int64_t count) const {
+  PassContext tile = *this;
+  tile.tokens = count;
+  tile.dropout.first_row += first;
+  if (first > 0) tile.write = Write::kAdd;
+  return tile;
+}
+
+Linear::Linear(const PassContext& pass, const LinearSlots& slots, const LoraBuffers& lora,
+               int64_t first)
+    : pass_(pass),
       slots_(slots),
-      weight_(slots.weight.In(unit.plain), slots.weight.In(unit.fp8), {}, unit.scale),
-      whole_(whole),
-      scale_(scale),
-      low_rank_(low_rank.Cols(0, slots.a.rows)) {}
+      weight_(slots.weight.In(pass.unit.plain), slots.weight.In(pass.unit.fp8), {},
+              pass.unit.scale),
+      lora_{lora.low_rank.Rows(first, pass.tokens), lora.d_low_rank.Rows(0, pass.tokens),
+            lora.dropped.Rows(0, pass.tokens)},
+      mask_(pass.dropout) {
+  mask_.seed = kernels::SeededBits(mask_.seed, slots.a.offset);
+}
 
 Tensor Linear::RankColumns(Tensor all, size_t i) const {
   const int64_t rank = slots_.parts[i].b.cols;
   return all.Cols(static_cast<int64_t>(i) * rank, rank);
 }
 
+Operand Linear::Dropped(const Operand& x) const {
+  if (!drops()) return x;
+  pass_.ops.Dropout(x.plain, mask_, Write::kOverwrite, lora_.dropped);
+  return lora_.dropped;
+}
+
+LoraTerm Linear::Term(const Operand& x, bool again) const {
+  if (slots_.parts.empty()) return {};
+  if (!again) {
+    pass_.ops.Linear(Dropped(x), slots_.a.In(pass_.weights.narrow), {}, {}, lora_.low_rank);
+    pass_.ops.Scale(lora_.low_rank, pass_.lora_scale);
+  }
+  LoraTerm term{.low = lora_.low_rank};
+  for (const LinearSlots::Part& part : slots_.parts) {
+    term.parts.push_back({part.first_output, part.b.In(pass_.weights.narrow)});
+  }
+  return term;
+}
+
 void Linear::Forward(const Operand& x, Tensor residual, Tensor y, bool again) const {
-  const Tensor bias = slots_.bias.In(whole_.small);
-  if (!again && !slots_.parts.empty()) {
-    ops_.Linear(x, slots_.a.In(whole_.matrices), {}, {}, low_rank_);
-    ops_.Scale(low_rank_, scale_);
-  }
-  int64_t adapted = 0;
-  for (const LinearSlots::Part& part : slots_.parts) adapted += part.b.rows;
-  // If the update covers y it goes first: the large product then reads it in its epilogue, which
-  // saves a pass over y.
-  const bool update_first = adapted == y.cols;
-  if (!update_first) ops_.Linear(x, weight_, bias, residual, y);
-  const Tensor addend = update_first ? residual : y;
-  for (size_t i = 0; i < slots_.parts.size(); ++i) {
-    const LinearSlots::Part& part = slots_.parts[i];
-    ops_.Linear(RankColumns(low_rank_, i), part.b.In(whole_.matrices), {},
-                addend.empty() ? Tensor() : OutputColumns(addend, part), OutputColumns(y, part));
-  }
-  if (update_first) ops_.Linear(x, weight_, bias, y, y);
+  pass_.ops.LoraLinear(x, weight_, slots_.bias.In(pass_.weights.small), Term(x, again), residual,
+                       y);
 }
 
 void Linear::ForwardSwiGlu(const Operand& x, const Operand& gate_up, const Operand& y) const {
-  if (slots_.parts.empty()) {
-    return ops_.LinearSwiGlu(x, weight_, slots_.bias.In(whole_.small), gate_up, y);
-  }
-  Forward(x, {}, gate_up.plain);
-  ops_.SwiGlu(gate_up, y);
+  pass_.ops.LoraLinearSwiGlu(x, weight_, slots_.bias.In(pass_.weights.small), Term(x, false),
+                             gate_up, y);
 }
 
-Linear::Backward::Backward(const Linear& linear, const Operand& dy, Tensor scratch)
-    : linear_(linear),
-      dy_(dy),
-      d_low_rank_(scratch.Rows(0, dy.rows()).Cols(0, linear.slots_.a.rows)) {
+void Linear::Back(const Operand& dy, const Operand& x, Tensor dx) const {
+  const Backward back(*this, dy);
+  back.ToWeights(x);
+  back.ToInput(dx);
+}
+
+Linear::Backward::Backward(const Linear& linear, const Operand& dy) : linear_(linear), dy_(dy) {
+  const PassContext& pass = linear.pass_;
   const std::vector<LinearSlots::Part>& parts = linear.slots_.parts;
   for (size_t i = 0; i < parts.size(); ++i) {
-    linear.ops_.LinearBackwardInput(OutputColumns(dy.plain, parts[i]),
-                                    parts[i].b.In(linear.whole_.matrices),
-                                    linear.RankColumns(d_low_rank_, i));
+    pass.ops.LinearBackwardInput(OutputColumns(dy.plain, parts[i]),
+                                 parts[i].b.In(pass.weights.narrow),
+                                 linear.RankColumns(linear.lora_.d_low_rank, i));
   }
-  if (!parts.empty()) linear.ops_.Scale(d_low_rank_, linear.scale_);
+  if (!parts.empty()) pass.ops.Scale(linear.lora_.d_low_rank, pass.lora_scale);
 }
 
 void Linear::Backward::ToInput(Tensor dx) const {
   const LinearSlots& slots = linear_.slots_;
-  Ops& ops = linear_.ops_;
-  const Operand& weight = linear_.weight_;
-  if (slots.parts.empty()) return ops.LinearBackwardInput(dy_, weight, dx);
-  ops.LinearBackwardInput(d_low_rank_, slots.a.In(linear_.whole_.matrices), dx);
-  ops.AddLinearBackwardInput(dy_, weight, dx);
+  Ops& ops = linear_.pass_.ops;
+  if (slots.parts.empty()) return ops.LinearBackwardInput(dy_, linear_.weight_, dx);
+  const Tensor a = slots.a.In(linear_.pass_.weights.narrow);
+  if (!linear_.drops()) {
+    return ops.LoraLinearBackwardInput(dy_, linear_.weight_, linear_.lora_.d_low_rank, a, dx);
+  }
+  ops.LinearBackwardInput(linear_.lora_.d_low_rank, a, dx);
+  ops.Dropout(dx, linear_.mask_, Write::kOverwrite, dx);
+  ops.AddLinearBackwardInput(dy_, linear_.weight_, dx);
 }
 
 void Linear::Backward::ToSwiGluInput(const Operand& x, const Operand& gate_up,
                                      const Operand& d_gate_up) const {
-  if (linear_.slots_.parts.empty()) {
-    return linear_.ops_.LinearSwiGluBackward(dy_, linear_.weight_, x, gate_up, d_gate_up);
+  const LinearSlots& slots = linear_.slots_;
+  Ops& ops = linear_.pass_.ops;
+  if (slots.parts.empty()) {
+    return ops.LinearSwiGluBackward(dy_, linear_.weight_, x, gate_up, d_gate_up);
+  }
+  if (!linear_.drops()) {
+    return ops.LoraLinearSwiGluBackward(dy_, linear_.weight_, linear_.lora_.d_low_rank,
+                                        slots.a.In(linear_.pass_.weights.narrow), x, gate_up,
+                                        d_gate_up);
   }
   ToInput(x.plain);
-  linear_.ops_.SwiGluBackward(x, gate_up, d_gate_up);
+  ops.SwiGluBackward(x, gate_up, d_gate_up);
 }
 
-void Linear::Backward::ToWeights(const Operand& x, Write write, Tensor d_unit,
-                                 const WholeUnits& d_whole) const {
+void Linear::Backward::ToWeights(const Operand& x) const {
   const LinearSlots& slots = linear_.slots_;
-  Ops& ops = linear_.ops_;
-  if (!d_unit.empty()) {
-    ops.LinearBackwardWeight(dy_, x, write, slots.weight.In(d_unit), slots.bias.In(d_whole.small));
+  const PassContext& pass = linear_.pass_;
+  if (slots.trained) {
+    pass.ops.LinearBackwardWeight(dy_, x, pass.write, slots.weight.In(pass.d_unit),
+                                  slots.bias.In(pass.gradients.small));
   }
   if (slots.parts.empty()) return;
-  ops.LinearBackwardWeight(d_low_rank_, x, Write::kAdd, slots.a.In(d_whole.matrices), {});
+  pass.ops.LinearBackwardWeight(linear_.lora_.d_low_rank, linear_.Dropped(x), Write::kAdd,
+                                slots.a.In(pass.gradients.narrow), {});
   for (size_t i = 0; i < slots.parts.size(); ++i) {
-    ops.LinearBackwardWeight(OutputColumns(dy_.plain, slots.parts[i]),
-                             linear_.RankColumns(linear_.low_rank_, i), Write::kAdd,
-                             slots.parts[i].b.In(d_whole.matrices), {});
+    pass.ops.LinearBackwardWeight(OutputColumns(dy_.plain, slots.parts[i]),
+                                  linear_.RankColumns(linear_.lora_.low_rank, i), Write::kAdd,
+                                  slots.parts[i].b.In(pass.gradients.narrow), {});
   }
 }
 

@@ -1,57 +1,73 @@
-// y = x W^T + bias + scale (x A^T) B^T, where the last term is LoRA's.
+// y = x W^T + bias + scale (dropout(x) A^T) B^T, where the last term is LoRA's.
 #ifndef TEMPER_ENGINE_MODEL_LINEAR_H_
 #define TEMPER_ENGINE_MODEL_LINEAR_H_
 
+#include <cstdint>
+
+#include "engine/model/buffers.h"
 #include "engine/model/parameters.h"
 #include "engine/ops/ops.h"
 
 namespace temper::engine {
 
-// The units that every rank holds whole, or their gradients.
-struct WholeUnits {
-  Tensor small;
-  Tensor matrices;
+// What a piece of the model computes with, for one row of tokens.
+struct PassContext {
+  Ops& ops;
+  int64_t tokens;
+  Operand unit;   // The weights of the piece's own FSDP unit.
+  Tensor d_unit;  // Empty if they are frozen.
+  Write write;    // For `d_unit`. The replicated units' gradients are added to.
+  ReplicatedUnits weights;
+  ReplicatedUnits gradients;
+  float lora_scale;
+  DropoutMask dropout;  // For the row's first token, with a rate of 0 if there is none.
+
+  // For some of the tokens, after those before them.
+  PassContext Tile(int64_t first, int64_t count) const;
 };
 
 class Linear {
  public:
-  // `low_rank` has a row a token, and holds scale x A^T from the forward to the backward pass.
-  Linear(Ops& ops, const LinearSlots& slots, const Operand& unit, const WholeUnits& whole,
-         float scale, Tensor low_rank);
+  // `first` is the row of `lora.low_rank` at which the pass's tokens begin.
+  Linear(const PassContext& pass, const LinearSlots& slots, const LoraBuffers& lora,
+         int64_t first = 0);
 
   // `residual` is optional. With `again`, x is what it was in the call before.
   void Forward(const Operand& x, Tensor residual, Tensor y, bool again = false) const;
   // Forward into gate_up, and y = swiglu(gate_up).
   void ForwardSwiGlu(const Operand& x, const Operand& gate_up, const Operand& y) const;
+  // Both halves of Backward.
+  void Back(const Operand& dy, const Operand& x, Tensor dx) const;
 
   // The two halves of the backward pass, to be called in either order.
   class Backward {
    public:
-    // `scratch` is as large as `low_rank`.
-    Backward(const Linear& linear, const Operand& dy, Tensor scratch);
+    Backward(const Linear& linear, const Operand& dy);
 
     void ToInput(Tensor dx) const;
     // ToInput into `x`, and on through x = swiglu(gate_up) as Ops::SwiGluBackward does.
     void ToSwiGluInput(const Operand& x, const Operand& gate_up, const Operand& d_gate_up) const;
-    // `write` is for `d_unit`, which is empty if the weight is frozen. `d_whole` is added to.
-    void ToWeights(const Operand& x, Write write, Tensor d_unit, const WholeUnits& d_whole) const;
+    void ToWeights(const Operand& x) const;
 
    private:
     const Linear& linear_;
     const Operand dy_;
-    const Tensor d_low_rank_;
   };
 
  private:
   // Part i's columns of `low_rank` or of its gradient.
   Tensor RankColumns(Tensor all, size_t i) const;
+  bool drops() const { return mask_.rate > 0; }
+  // What A multiplies.
+  Operand Dropped(const Operand& x) const;
+  // Computes `low_rank`, unless it is there already.
+  LoraTerm Term(const Operand& x, bool again) const;
 
-  Ops& ops_;
+  const PassContext pass_;
   const LinearSlots& slots_;
   const Operand weight_;
-  const WholeUnits whole_;
-  const float scale_;
-  const Tensor low_rank_;
+  const LoraBuffers lora_;
+  DropoutMask mask_;
 };
 
 }  // namespace temper::engine

@@ -5,7 +5,7 @@
 #include <format>
 
 #include "engine/core/error.h"
-#include "engine/model/parameters.h"
+#include "engine/model/layout.h"
 
 namespace temper::engine {
 namespace {
@@ -22,26 +22,67 @@ std::string Choices(const std::vector<std::string>& modules) {
   std::string list;
   for (const std::string& module : modules) {
     const std::string leaf = module.substr(module.rfind('.') + 1);
-    if (std::ranges::find(leaves, leaf) != leaves.end()) continue;
+    if (std::ranges::find(leaves, leaf) != leaves.end() || std::isdigit(leaf[0]) != 0) continue;
     list += (leaves.empty() ? "" : ", ") + leaf;
     leaves.push_back(leaf);
   }
   return std::format("{}, or a longer end of a name such as {}", list, modules.front());
 }
 
+// Every module within the language model that holds a parameter, before those that it holds.
+std::vector<std::string> AllModules(const ModelConfig& config) {
+  std::set<std::string> modules = {kHeadModule};
+  for (const Unit& unit : ModelLayout(config).units) {
+    for (const Parameter& parameter : unit.parameters) {
+      const std::string name = config.ModuleOf(parameter.name);
+      for (size_t dot = config.module_prefix.size();
+           (dot = name.find('.', dot + 1)) != name.npos;) {
+        modules.insert(name.substr(0, dot));
+      }
+    }
+  }
+  modules.erase(config.module_prefix + "layers");
+  return {modules.begin(), modules.end()};
+}
+
+// Unlike a target, such a name need not begin after a dot: "norm" is every norm.
+void AddTrainedModules(const ModelConfig& config, const std::vector<std::string>& names,
+                       LoraConfig& lora) {
+  if (names.empty()) return;
+  const std::vector<std::string> modules = AllModules(config);
+  for (const std::string& name : names) {
+    const auto matches = [&](const std::string& module) { return module.ends_with(name); };
+    if (!name.empty() && std::ranges::any_of(modules, matches)) continue;
+    throw JobError("lora.train_modules",
+                   std::format("lora.train_modules: \"{}\" matches no module; use {}", name,
+                               Choices(modules)));
+  }
+  for (const std::string& module : modules) {
+    const auto matches = [&](const std::string& name) { return module.ends_with(name); };
+    if (!lora.Trains(module) && std::ranges::any_of(names, matches)) {
+      lora.trained_modules.insert(module);
+    }
+  }
+  const std::string embedding = config.module_prefix + kEmbeddingModule;
+  if (config.tied && (lora.Trains(embedding) || lora.Trains(kHeadModule))) {
+    lora.trained_modules.insert({embedding, kHeadModule});
+  }
+}
+
 }  // namespace
 
-std::string ModuleOf(const ModelConfig& config, const std::string& name) {
-  return name.starts_with(config.prefix) ? config.module_prefix + name.substr(config.prefix.size())
-                                         : name;
+bool LoraConfig::Trains(const std::string& name) const {
+  return std::ranges::any_of(trained_modules, [&](const std::string& module) {
+    return name == module || name.starts_with(module + ".");
+  });
 }
 
 std::vector<std::string> LinearModules(const ModelConfig& config) {
-  const ParameterLayout layout(config);
+  const ModelLayout layout(config);
   std::vector<std::string> modules;
   for (int n = 0; n < config.layer_count(); ++n) {
     for (const Parameter& weight : layout.units[n].parameters) {
-      modules.push_back(ModuleOf(config, weight.name.substr(0, weight.name.rfind('.'))));
+      modules.push_back(config.ModuleOf(weight.name.substr(0, weight.name.rfind('.'))));
     }
   }
   modules.emplace_back(kHeadModule);
@@ -49,7 +90,8 @@ std::vector<std::string> LinearModules(const ModelConfig& config) {
 }
 
 LoraConfig ResolveLora(const ModelConfig& config, int64_t rank, double alpha,
-                       const std::vector<std::string>& targets) {
+                       const std::vector<std::string>& targets,
+                       const std::vector<std::string>& train_modules) {
   if (rank < 1 || rank > kMaxRank) {
     throw JobError("lora.rank", std::format("lora.rank is {}; use 1 to {}", rank, kMaxRank));
   }
@@ -58,19 +100,25 @@ LoraConfig ResolveLora(const ModelConfig& config, int64_t rank, double alpha,
   }
   const std::vector<std::string> modules = LinearModules(config);
   LoraConfig lora{rank, alpha};
+  AddTrainedModules(config, train_modules, lora);
   for (const std::string& target :
        targets.empty() ? std::vector<std::string>{"all-linear"} : targets) {
     bool found = false;
     for (const std::string& module : modules) {
       if (!Matches(module, target)) continue;
-      lora.modules.insert(module);
+      if (!lora.Trains(module)) lora.modules.insert(module);
       found = true;
     }
     if (!found) {
       throw JobError("lora.targets",
-                     std::format("lora.targets: \"{}\" matches no linear layer; use {}", target,
-                                 Choices(modules)));
+                     std::format("lora.targets: \"{}\" matches no linear layer; use {}; "
+                                 "lora.train_modules trains other modules whole",
+                                 target, Choices(modules)));
     }
+  }
+  if (lora.modules.empty()) {
+    throw JobError("lora.train_modules",
+                   "lora.train_modules covers all of lora.targets, which leaves nothing to adapt");
   }
   return lora;
 }

@@ -1,4 +1,4 @@
-// Which linear layers get an adapter, and what PEFT calls them.
+// Which modules LoRA adapts or trains, and what PEFT calls their tensors.
 #ifndef TEMPER_ENGINE_MODEL_LORA_H_
 #define TEMPER_ENGINE_MODEL_LORA_H_
 
@@ -9,28 +9,28 @@
 
 namespace temper::engine {
 
-inline constexpr char kHeadModule[] = "lm_head";
 inline constexpr char kPeftPrefix[] = "base_model.model.";
-inline constexpr char kLoraASuffix[] = ".lora_A.weight";
-inline constexpr char kLoraBSuffix[] = ".lora_B.weight";
 
 inline std::string LoraAName(const std::string& module) {
-  return kPeftPrefix + module + kLoraASuffix;
+  return kPeftPrefix + module + ".lora_A.weight";
 }
 inline std::string LoraBName(const std::string& module) {
-  return kPeftPrefix + module + kLoraBSuffix;
+  return kPeftPrefix + module + ".lora_B.weight";
 }
-
-// The module that holds the source's tensor NAME.weight once transformers has loaded it.
-std::string ModuleOf(const ModelConfig& config, const std::string& name);
+// In spite of the name, PEFT keeps the rows themselves there.
+inline std::string TokenRowsName(const std::string& module) {
+  return kPeftPrefix + module + ".token_adapter.trainable_tokens_delta";
+}
 
 // Every linear layer, the head last.
 std::vector<std::string> LinearModules(const ModelConfig& config);
 
-// Matches the ends of module names, as PEFT does. No targets mean all but the head. Throws a
-// JobError, with the valid choices, for a target that matches nothing or a setting out of range.
+// Matches the ends of module names, as PEFT does. No targets mean all but the head, and a module
+// that is trained gets no adapter. Throws a JobError, with the valid choices, for a name that
+// matches nothing or a setting out of range.
 LoraConfig ResolveLora(const ModelConfig& config, int64_t rank, double alpha,
-                       const std::vector<std::string>& targets);
+                       const std::vector<std::string>& targets,
+                       const std::vector<std::string>& train_modules = {});
 
 }  // namespace temper::engine
 

@@ -1,10 +1,10 @@
-// Where each of the source's tensors lies in the engine's flat units.
+// Where each of the source's tensors lies in the engine's flat FSDP units.
 #ifndef TEMPER_ENGINE_MODEL_PARAMETERS_H_
 #define TEMPER_ENGINE_MODEL_PARAMETERS_H_
 
-#include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/core/tensor.h"
@@ -15,21 +15,30 @@ namespace temper::engine {
 // How transformers or PEFT initialises a tensor.
 enum class Init : uint8_t { kNormal, kZeros, kOnes, kLogDecay, kUniform };
 
-// One tensor of the source checkpoint, or of an adapter.
 struct Parameter {
+  enum Origin : uint8_t {
+    kSource,
+    kAdapter,    // LoRA's A or B.
+    kTokenRows,  // The rows of LoraConfig::trained_tokens, which stand in for those of `table`.
+  };
+
   std::string name;
   std::vector<int64_t> shape;
   Init init;
   int64_t offset;  // In its unit.
   int64_t size;
+  bool trained = true;
+  Origin origin = kSource;
+  std::string table;
+
+  bool decays() const { return shape.size() > 1; }
 };
 
-// Parameters that are stored, gathered and reduced as one flat tensor.
 struct Unit {
-  std::vector<Parameter> parameters;
+  std::vector<Parameter> parameters;  // By offset.
   int64_t size = 0;
-  int64_t decayed = 0;  // Weight decay applies to this many leading elements.
-  bool trained = true;
+
+  bool trained() const;
 };
 
 // A matrix in a unit, made of one or more adjacent parameters. Empty if the model lacks it, or
@@ -45,7 +54,7 @@ struct Slot {
   }
 };
 
-// One product, which may serve several of the source's projections.
+// One GEMM, which may serve several of the source's projections.
 struct LinearSlots {
   // A projection that has an adapter.
   struct Part {
@@ -54,52 +63,58 @@ struct LinearSlots {
   };
 
   Slot weight;  // In the layer's own unit.
-  Slot bias;    // In the pool of small parameters.
-  Slot a;       // In the unit of whole matrices: the parts' A, one below the other.
+  Slot bias;    // In the unit of small parameters.
+  Slot a;       // In the unit of narrow matrices: the parts' A, one below the other.
   std::vector<Part> parts;
+  bool trained = true;  // Whether any of `weight` is.
 };
 
-enum Projection : uint8_t { kMixerIn, kMixerOut, kMlpIn, kMlpOut, kProjectionCount };
-// The most that one product serves.
-inline constexpr int kMaxParts = 4;
+// Projections that share an input, by name and output width.
+using Projections = std::vector<std::pair<std::string, int64_t>>;
 
-template <typename T>
-struct LayerOf {
-  T mixer_norm, mlp_norm, q_norm, k_norm, filter, a_log, dt_bias, gated_norm;
+// The two units that every rank holds whole, or their gradients.
+struct ReplicatedUnits {
+  Tensor small;   // fp32: norms, biases, gates and filters.
+  Tensor narrow;  // LoRA's matrices, and those that FP8 leaves out.
 };
 
-struct LayerSlots {
-  std::array<LinearSlots, kProjectionCount> linears;
-  LayerOf<Slot> small;
-  Slot gates;  // In the unit of whole matrices, if ModelConfig::ApartWidth says so.
+// Adds parameters to a module's own unit and to the two replicated ones. Names follow `prefix`.
+class ParameterBuilder {
+ public:
+  struct Units {
+    Unit& own;
+    Unit& small;
+    Unit& narrow;
+    // Small parameters that decay lie before the others, up to here so far.
+    int64_t& filters_end;
+  };
+  ParameterBuilder(const ModelConfig& config, std::string prefix, Units units)
+      : config_(config), prefix_(std::move(prefix)), units_(units) {}
+
+  const OpsShape& shape() const { return config_.shape; }
+
+  // In the module's own unit, with its bias and its adapters.
+  LinearSlots AddLinear(const Projections& projections, int64_t inputs, bool bias);
+  // The two halves of that, without a bias.
+  LinearSlots AddWeight(const Projections& projections, int64_t inputs);
+  void AddAdapters(const Projections& projections, LinearSlots& slots);
+
+  // In the unit of narrow matrices.
+  Slot AddNarrow(const Projections& projections, int64_t inputs);
+  Slot AddTokenRows(const std::string& module, const std::string& table);
+
+  // In the unit of small parameters.
+  Slot AddVector(const std::string& name, int64_t size, Init init);
+  Slot AddNorm(const std::string& module, int64_t size);
+  Slot AddFilter(const std::string& name, int64_t channels, int64_t width);
+
+ private:
+  Parameter Describe(const std::string& name, std::vector<int64_t> shape, Init init) const;
+
+  const ModelConfig& config_;
+  const std::string prefix_;
+  const Units units_;
 };
-
-// A layer's small parameters, or their gradients.
-using LayerTensors = LayerOf<Tensor>;
-LayerTensors BindLayer(const LayerOf<Slot>& slots, Tensor small);
-
-// Unit n holds layer n's matrices, without gaps. Then come the embedding, the head unless it is
-// tied, and two units that every rank holds whole: the pool of all small parameters, and the narrow
-// matrices, which are LoRA's or the gates that FP8 leaves out.
-struct ParameterLayout {
-  explicit ParameterLayout(const ModelConfig& config);
-
-  int64_t ParameterCount(bool trained_only = false) const;
-  // Whether every rank holds all of a unit.
-  bool Whole(int unit) const { return unit >= small_unit; }
-  bool frozen() const { return !units[small_unit].trained; }
-
-  std::vector<Unit> units;
-  int embedding_unit;
-  int head_unit;
-  int small_unit;
-  int matrix_unit;
-  std::vector<LayerSlots> layers;
-  LinearSlots head;  // The embedding lies in its unit as the head's weight does.
-  Slot final_norm;
-};
-
-inline constexpr char kHeadName[] = "lm_head.weight";
 
 }  // namespace temper::engine
 

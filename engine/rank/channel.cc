@@ -132,12 +132,11 @@ void Channel::Entered(Phase phase) {
   status_.set_phase(static_cast<v1::RankPhase>(static_cast<int>(phase) + 1));
 }
 
-void Channel::Measured(const PoolBytes& memory) {
+void Channel::Measured(const PoolBytes& memory, const PoolBytes& host_memory) {
   {
     const std::scoped_lock lock(mutex_);
-    for (int pool = 0; pool < kPoolCount; ++pool) {
-      (*status_.mutable_memory_bytes())[kPoolNames[pool]] = memory[pool];
-    }
+    SetPools(kDevicePools, memory, *status_.mutable_memory_bytes());
+    SetPools(kHostPools, host_memory, *status_.mutable_host_memory_bytes());
   }
   SendStatus();
 }
@@ -173,12 +172,19 @@ void Channel::Profiled(const Profile& profile) {
   Send(event);
 }
 
-void Channel::Saved(int step, const fs::path& dir, int64_t bytes) {
+void Channel::Saved(const CheckpointInfo& checkpoint) {
   v1::RankEvent event;
-  event.mutable_checkpoint()->set_step(step);
-  event.mutable_checkpoint()->set_dir(dir.string());
-  event.mutable_checkpoint()->set_bytes(bytes);
+  *event.mutable_checkpoint() = ToMessage(checkpoint);
   Send(event);
+}
+
+void Channel::Abort(const Error& error) {
+  if (leaving_) return;
+  std::cerr << "temper-rank: " << error.what() << '\n';
+  v1::RankEvent event;
+  *event.mutable_failure() = ToMessage(error);
+  Send(event);
+  _exit(1);
 }
 
 void Channel::Warn(const std::string& message) {

@@ -1,6 +1,7 @@
 #ifndef TEMPER_ENGINE_RANK_CHANNEL_H_
 #define TEMPER_ENGINE_RANK_CHANNEL_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -26,14 +27,16 @@ class Channel final : public Supervisor {
   bool PauseRequested() override;
   bool TakeTraceRequest() override;
   void Entered(Phase phase) override;
-  void Measured(const PoolBytes& memory) override;
+  void Measured(const PoolBytes& memory, const PoolBytes& host_memory) override;
   void Started(const StartRecord& start) override;
   void Stepped(const StepRecord& step) override;
   void EvaluatedAtStart(double loss) override;
   void Waited(const WaitSeconds& totals) override;
   void Profiled(const Profile& profile) override;
-  void Saved(int step, const fs::path& dir, int64_t bytes) override;
+  void Saved(const CheckpointInfo& checkpoint) override;
   void Warn(const std::string& message) override;
+  void Abort(const Error& error) override;
+  void Leaving() override { leaving_ = true; }
 
  private:
   std::optional<v1::RankCommand> Receive();
@@ -41,6 +44,7 @@ class Channel final : public Supervisor {
   void SendStatus();
 
   const std::optional<int> socket_;
+  std::atomic<bool> leaving_ = false;
 
   std::mutex send_mutex_;
   bool closed_ = false;  // By the last event. Guarded by send_mutex_.

@@ -13,13 +13,13 @@
 #include "engine/core/error.h"
 #include "engine/rank/channel.h"
 #include "engine/rank/messages.h"
-#include "engine/tasks/export_checkpoint.h"
+#include "engine/rank/settings.h"
+#include "engine/tasks/check.h"
+#include "engine/tasks/export.h"
 #include "engine/tasks/trainer.h"
 
 namespace temper::engine {
 namespace {
-
-constexpr int kDefaultRehearsalSteps = 10;
 
 // Lets a benchmark set diagnostics for the ranks that a real worker starts.
 v1::RankTask WithDiagnostics(v1::RankTask task) {
@@ -31,70 +31,57 @@ v1::RankTask WithDiagnostics(v1::RankTask task) {
   return task;
 }
 
-void Plan(const v1::RankTask& task, Channel& channel) {
+void RunPlanning(const v1::RankTask& task, Channel& channel) {
   const JobInputs inputs(JobOf(task));
-  const JobPlan plan =
-      PlanJob(inputs, task.plan().device_memory_bytes(), task.plan().ranks_per_host());
+  const v1::RankTask::Planning& given = task.plan();
+  const int ranks = inputs.job.ranks;
+  const int per_host = given.ranks_per_host() > 0 ? std::min(given.ranks_per_host(), ranks)
+                       : inputs.job.gpu           ? UsualRanksPerHost(ranks)
+                                                  : ranks;
+  const Machine machine{.device_bytes = given.device_memory_bytes(),
+                        .host_bytes = given.host_memory_bytes() / per_host,
+                        .per_host = ranks % per_host == 0 ? per_host : 1,
+                        .rates = WithLinkRate({}, given.link_bytes_per_second(), ranks, per_host)};
   v1::RankEvent event;
-  *event.mutable_planned() = ToMessage(plan, inputs, task.spec());
+  *event.mutable_planned() =
+      ToMessage(PlanJob(inputs, machine, DiagnosticsOf(task)), inputs, task.spec());
   channel.Send(event);
 }
 
 void RunRehearsal(const v1::RankTask& task, Channel& channel) {
   const JobInputs inputs(JobOf(task));
-  const int steps = task.rehearse().steps() > 0 ? task.rehearse().steps() : kDefaultRehearsalSteps;
+  const Rehearsing asked{task.rehearse().steps(), task.rehearse().link_bytes_per_second()};
   v1::RankEvent event;
-  *event.mutable_rehearsal() = ToMessage(Rehearse(inputs, steps, channel), inputs.job.ranks);
+  *event.mutable_rehearsal() =
+      ToMessage(Rehearse(inputs, asked, DiagnosticsOf(task), channel), inputs);
+  event.mutable_rehearsal()->set_link_bytes_per_second(asked.link_bytes_per_second);
   channel.Send(event);
 }
 
-v1::RankEvent::Finished Run(const v1::RankTask& task, Channel& channel,
-                            std::optional<Trainer>& trainer) {
-  v1::RankEvent::Finished finished;
+TrainingResult Run(const v1::RankTask& task, Channel& channel, std::optional<Trainer>& trainer) {
   if (task.has_plan()) {
-    Plan(task, channel);
+    RunPlanning(task, channel);
   } else if (task.has_rehearse()) {
     RunRehearsal(task, channel);
+  } else if (task.has_check()) {
+    CheckDevice(task.spec().resources().device() != v1::DEVICE_CPU, task.check().gpu_index());
   } else if (task.has_export_model()) {
     const Exported exported =
         ExportCheckpoint(JobOf(task), task.export_model().step(), task.export_model().dir());
-    finished.set_step(exported.step);
-    finished.set_exported_step(exported.step);
-    *(exported.adapter ? finished.mutable_adapter_dir() : finished.mutable_model_dir()) =
-        exported.dir;
+    TrainingResult result{.step = exported.step, .exported_step = exported.step};
+    (exported.adapter ? result.adapter_dir : result.model_dir) = exported.dir;
+    return result;
   } else {
     const v1::RankTask::Training& train = task.train();
     if (train.rank() < 0 || train.rank() >= train.hosts_size()) {
       throw std::runtime_error("the task does not give this rank a host");
     }
-    trainer.emplace(JobOf(task),
-                    Placement{train.rank(),
-                              {train.hosts().begin(), train.hosts().end()},
-                              train.attempt(),
-                              train.listen_host(),
-                              train.gpu_index()},
-                    channel);
-    const TrainingResult result = trainer->Run();
-    finished.set_step(result.step);
-    finished.set_paused(result.paused);
-    finished.set_stopped_early(result.stopped_early);
-    finished.set_exported_step(result.exported_step);
-    finished.set_adapter_dir(result.adapter_dir.string());
-    finished.set_model_dir(result.model_dir.string());
+    const Seat seat{train.rank(),      {train.hosts().begin(), train.hosts().end()},
+                    train.attempt(),   train.listen_host(),
+                    train.gpu_index(), train.host_memory_bytes()};
+    return trainer.emplace(JobOf(task), seat, DiagnosticsOf(task), channel).Run();
   }
-  return finished;
-}
-
-v1::Failure FailureOf(const std::exception& error) {
-  v1::Failure failure;
-  failure.set_message(error.what());
-  failure.set_kind(dynamic_cast<const PeerError*>(&error) != nullptr ? v1::FAILURE_KIND_PEER
-                                                                     : v1::FAILURE_KIND_SYSTEM);
-  if (const auto* job_error = dynamic_cast<const JobError*>(&error)) {
-    failure.set_kind(v1::FAILURE_KIND_JOB);
-    failure.set_field(job_error->field());
-  }
-  return failure;
+  return {};
 }
 
 // Exits without destructors, which could wait for a device or a peer that has hung.
@@ -103,10 +90,10 @@ v1::Failure FailureOf(const std::exception& error) {
   std::optional<Trainer> trainer;
   v1::RankEvent last;
   try {
-    *last.mutable_finished() = Run(WithDiagnostics(channel.Open()), channel, trainer);
+    *last.mutable_finished() = ToMessage(Run(WithDiagnostics(channel.Open()), channel, trainer));
   } catch (const std::exception& error) {
     std::cerr << "temper-rank: " << error.what() << '\n';
-    *last.mutable_failure() = FailureOf(error);
+    *last.mutable_failure() = ToMessage(error);
   }
   channel.Send(last);
   if (last.has_failure() && trainer) trainer->Abandon();

@@ -1,128 +1,83 @@
 #include "engine/rank/messages.h"
 
-#include <google/protobuf/util/json_util.h>
-
-#include <format>
-#include <stdexcept>
+#include <cmath>
 #include <utility>
-
-#include "engine/core/units.h"
 
 namespace temper::engine {
 namespace {
 
-std::string Readme(const v1::JobSpec& spec, const fs::path& dir, int step, bool adapter) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.add_whitespace = true;
-  options.preserve_proto_field_names = true;
-  std::string job;
-  if (!google::protobuf::util::MessageToJsonString(spec, &job, options).ok()) {
-    throw std::runtime_error("cannot write the job as JSON");
-  }
-  const std::string serve =
-      adapter ? std::format("{0} --tokenizer {1} --enable-lora --lora-modules tuned={1}",
-                            spec.model().source(), dir.string())
-              : dir.string();
-  return std::format(
-      "# {}\n\n`{}`, fine-tuned by Temper for {} steps. The source's licence and model card still "
-      "apply; its README, if it had one, is `README.source.md`.\n\n"
-      "## Serve it\n\n```sh\nvllm serve {}\n```\n\n## The job\n\n```json\n{}```\n",
-      spec.name().empty() ? "Fine-tuned model" : spec.name(), spec.model().source(), step, serve,
-      job);
-}
-
-ModelSettings ModelOf(const v1::JobSpec& spec, const v1::PreparedInputs& inputs) {
-  const v1::ModelSpec& model = spec.model();
-  ModelSettings settings{.name = {model.source(), model.revision()},
-                         .dir = inputs.model_dir(),
-                         .random_init = model.random_init(),
-                         .adapter_dir = model.adapter(),
-                         .fp8 = spec.training().precision() == v1::PRECISION_FP8};
-  if (!spec.has_lora() && model.adapter().empty()) return settings;
-  const v1::LoraSpec& lora = spec.lora();
-  settings.lora = {lora.has_rank() ? std::optional<int64_t>(lora.rank()) : std::nullopt,
-                   lora.has_alpha() ? std::optional(lora.alpha()) : std::nullopt,
-                   {lora.targets().begin(), lora.targets().end()},
-                   lora.merge()};
-  return settings;
-}
-
-OptimizerSettings OptimizerOf(const v1::OptimizerSpec& spec) {
-  return {.adam = {.learning_rate = spec.learning_rate(),
-                   .beta1 = spec.beta1(),
-                   .beta2 = spec.beta2(),
-                   .epsilon = spec.epsilon(),
-                   .weight_decay = spec.weight_decay(),
-                   .max_grad_norm = spec.max_grad_norm()},
-          .schedule = spec.schedule() == v1::SCHEDULE_LINEAR     ? Schedule::kLinear
-                      : spec.schedule() == v1::SCHEDULE_CONSTANT ? Schedule::kConstant
-                                                                 : Schedule::kCosine,
-          .warmup_steps = spec.warmup_steps()};
-}
-
-v1::MemoryPlan ToMessage(const MemoryPlan& plan) {
+v1::MemoryPlan ToMessage(const Plan& plan, const ModelLayout& layout) {
   v1::MemoryPlan message;
-  for (int pool = 0; pool < kPoolCount; ++pool) {
-    (*message.mutable_pools())[kPoolNames[pool]] = plan.pools[pool];
-  }
-  message.set_total_bytes(plan.Total());
+  SetPools(kDevicePools, plan.pools, *message.mutable_pools());
+  SetPools(kHostPools, plan.host_pools, *message.mutable_host_pools());
+  message.set_total_bytes(Total(plan.pools));
   message.set_limit_bytes(plan.limit);
-  message.set_shard_group(plan.group);
-  for (const Stages stages : plan.activations.recomputed) {
-    for (int stage = 0; stage < kStageCount; ++stage) {
-      if (stages[stage]) ++(*message.mutable_recomputed_layers())[kStageNames[stage]];
+  message.set_host_total_bytes(Total(plan.host_pools));
+  message.set_host_limit_bytes(plan.host_limit);
+  message.set_shard_group(plan.topology.group);
+  for (size_t n = 0; n < plan.homes.size(); ++n) {
+    const std::vector<Stage>& stages = layout.layers[n].stages();
+    for (int stage = 0; stage < std::ssize(stages); ++stage) {
+      const Home home = plan.homes[n][stage];
+      if (home == Home::kRecomputed) ++(*message.mutable_recomputed_layers())[stages[stage].name];
+      if (home == Home::kHost) ++(*message.mutable_offloaded_layers())[stages[stage].name];
     }
+  }
+  message.set_row_tokens(static_cast<int32_t>(plan.rows.tokens));
+  message.set_tile_tokens(static_cast<int32_t>(plan.rows.tile_tokens));
+  message.set_keeps_gathered(plan.state.keeps_gathered);
+  message.set_reduces_once(plan.state.reduces_once);
+  message.set_copies_within_hosts(plan.state.copies_within_hosts);
+  for (int link = 0; link < kLinkCount; ++link) {
+    (*message.mutable_link_bytes())[kLinkNames[link]] =
+        std::llround(plan.forecast.link_bytes[link]);
+  }
+  // Only a GPU has a runtime pool.
+  if (plan.pools[kRuntime] > 0) {
+    message.set_predicted_tokens_per_second(plan.forecast.tokens / plan.forecast.seconds);
   }
   return message;
 }
 
 }  // namespace
 
-Job JobOf(const v1::RankTask& task) {
-  const v1::JobSpec& spec = task.spec();
-  const v1::TrainingSpec& training = spec.training();
-  const v1::PreparedInputs& inputs = task.inputs();
-  const bool gpu = spec.resources().device() == v1::DEVICE_CUDA;
-  const bool bf16 = training.precision() == v1::PRECISION_BF16 ||
-                    training.precision() == v1::PRECISION_FP8 ||
-                    (gpu && training.precision() != v1::PRECISION_FP32);
-  return {
-      .id = task.job_id(),
-      .model = ModelOf(spec, inputs),
-      .train_dir = inputs.train().dir(),
-      .train_fingerprint = inputs.train().fingerprint(),
-      .eval_dir = inputs.eval().dir(),
-      .eval_fingerprint = inputs.eval().fingerprint(),
-      .eval_every_steps = training.eval_every_steps(),
-      .early_stop_patience = training.early_stop_patience(),
-      .batches = {.tokens_per_micro_batch = training.tokens_per_micro_batch(),
-                  .micro_batches_per_step = training.micro_batches_per_step(),
-                  .epochs = training.epochs(),
-                  .max_steps = training.max_steps(),
-                  .seed = training.seed()},
-      .optimizer = OptimizerOf(spec.optimizer()),
-      .gpu = gpu,
-      .dtype = bf16 ? DType::kBF16 : DType::kF32,
-      .recompute = training.recompute() == v1::RECOMPUTE_NONE  ? Recompute::kNone
-                   : training.recompute() == v1::RECOMPUTE_ALL ? Recompute::kAll
-                                                               : Recompute::kAuto,
-      .engine = {training.deterministic(), task.diagnostics().compute_delay_microseconds(),
-                 task.diagnostics().communication_delay_microseconds(),
-                 task.diagnostics().data_delay_microseconds()},
-      .ranks = task.has_train() ? task.train().hosts_size() : spec.resources().ranks(),
-      .shard_group = spec.resources().shard_group(),
-      .memory_limit = static_cast<int64_t>(spec.resources().memory_gib() * kGiB),
-      .output_dir = spec.output().dir(),
-      .checkpoint_every_steps = spec.output().checkpoint_every_steps(),
-      .keep_checkpoints = spec.output().keep_checkpoints(),
-      .keep_best = spec.output().keep_best(),
-      .export_overlay_dir = inputs.export_overlay_dir(),
-      .readme = [spec](const fs::path& dir, int step,
-                       bool adapter) { return Readme(spec, dir, step, adapter); },
-      .first_traced_step = task.diagnostics().first_traced_step(),
-      .last_traced_step = task.diagnostics().last_traced_step(),
-      .trace_path = task.diagnostics().trace_path(),
-  };
+v1::Failure ToMessage(const std::exception& error) {
+  constexpr std::array kKinds = {v1::FAILURE_KIND_JOB, v1::FAILURE_KIND_SYSTEM,
+                                 v1::FAILURE_KIND_PEER, v1::FAILURE_KIND_HOST,
+                                 v1::FAILURE_KIND_PASSING};
+  constexpr std::array kCauses = {v1::FAILURE_CAUSE_UNSPECIFIED, v1::FAILURE_CAUSE_STALE_INPUTS,
+                                  v1::FAILURE_CAUSE_SAVE, v1::FAILURE_CAUSE_DEVICE,
+                                  v1::FAILURE_CAUSE_NETWORK};
+  v1::Failure failure;
+  failure.set_message(error.what());
+  failure.set_kind(kKinds[static_cast<int>(OwnerOf(error))]);
+  if (const auto* typed = dynamic_cast<const Error*>(&error)) {
+    failure.set_cause(kCauses[static_cast<int>(typed->cause())]);
+    failure.set_field(typed->field());
+  }
+  return failure;
+}
+
+v1::CheckpointInfo ToMessage(const CheckpointInfo& checkpoint) {
+  v1::CheckpointInfo message;
+  message.set_step(checkpoint.step);
+  message.set_dir(checkpoint.dir.string());
+  message.set_bytes(checkpoint.bytes);
+  return message;
+}
+
+v1::RankEvent::Finished ToMessage(const TrainingResult& result) {
+  v1::RankEvent::Finished message;
+  message.set_step(result.step);
+  message.set_paused(result.paused);
+  message.set_stopped_early(result.stopped_early);
+  message.set_exported_step(result.exported_step);
+  if (result.exported_eval_loss) message.set_exported_eval_loss(*result.exported_eval_loss);
+  message.set_adapter_dir(result.adapter_dir.string());
+  message.set_model_dir(result.model_dir.string());
+  for (const CheckpointInfo& each : result.checkpoints)
+    *message.add_checkpoints() = ToMessage(each);
+  return message;
 }
 
 v1::StepMetrics ToMessage(const StepRecord& step) {
@@ -139,19 +94,21 @@ v1::StepMetrics ToMessage(const StepRecord& step) {
   message.set_tokens_per_second(step.tokens_per_second());
   if (step.mfu) message.set_mfu(*step.mfu);
   if (step.eval_loss) message.set_eval_loss(*step.eval_loss);
+  message.mutable_metrics()->insert(step.named.begin(), step.named.end());
   return message;
 }
 
 v1::RankEvent::Started ToMessage(const StartRecord& start) {
   v1::RankEvent::Started message;
   message.set_device_name(start.device_name);
-  *message.mutable_memory() = ToMessage(start.memory);
+  *message.mutable_memory() = ToMessage(start.plan, *start.layout);
   if (!start.transport.empty()) {
     message.mutable_transport()->set_name(start.transport);
     message.mutable_transport()->set_gather_bytes_per_second(start.gather_bytes_per_second);
   }
   message.set_resumed_step(start.resumed_step);
   message.set_steps(start.steps);
+  for (const CheckpointInfo& each : start.checkpoints) *message.add_checkpoints() = ToMessage(each);
   return message;
 }
 
@@ -175,18 +132,23 @@ v1::Profile ToMessage(const Profile& profile) {
   message.mutable_rank_seconds()->Assign(profile.rank_seconds.begin(), profile.rank_seconds.end());
   if (profile.lagging_rank) message.set_lagging_rank(*profile.lagging_rank);
   message.set_trace_path(profile.trace_path);
+  message.set_idle_seconds(profile.idle_seconds);
   return message;
 }
 
-v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks) {
+v1::Rehearsal ToMessage(const Rehearsal& rehearsal, const JobInputs& inputs) {
   v1::Rehearsal message;
   message.set_device_name(rehearsal.device_name);
-  message.set_ranks(ranks);
+  message.set_ranks(inputs.job.ranks);
   message.set_tokens_per_second(rehearsal.tokens_per_second);
   if (rehearsal.mfu) message.set_mfu(*rehearsal.mfu);
   message.set_timed_steps(rehearsal.timed_steps);
   message.set_peak_memory_bytes(rehearsal.peak_memory_bytes);
-  *message.mutable_memory() = ToMessage(rehearsal.memory);
+  message.set_peak_host_memory_bytes(rehearsal.peak_host_memory_bytes);
+  if (const auto& halved = rehearsal.tokens_per_second_at_half_host_link)
+    message.set_tokens_per_second_at_half_host_link(*halved);
+  if (rehearsal.profile) *message.mutable_profile() = ToMessage(*rehearsal.profile);
+  *message.mutable_memory() = ToMessage(rehearsal.plan, inputs.model.layout);
   for (const StepRecord& step : rehearsal.steps) *message.add_steps() = ToMessage(step);
   return message;
 }
@@ -200,15 +162,20 @@ v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v
   message.set_packs(inputs.batches.packs());
   message.set_fill(inputs.batches.fill());
   message.set_packing_saving(inputs.batches.packing_saving());
-  *message.mutable_memory() = ToMessage(plan.memory);
-  message.set_min_memory_bytes(plan.min_memory_bytes);
+  *message.mutable_memory() = ToMessage(plan.plan, inputs.model.layout);
+  message.set_min_memory_bytes(plan.needs.least);
+  message.set_min_host_memory_bytes(plan.needs.least_on_host);
+  message.set_min_total_memory_bytes(plan.needs.least_in_all);
+  message.set_fast_memory_bytes(plan.needs.to_be_fast);
   message.mutable_disk()->set_checkpoint_bytes(plan.disk.checkpoint_bytes);
   message.mutable_disk()->set_model_bytes(plan.disk.model_bytes);
   message.mutable_disk()->set_needed_bytes(plan.disk.needed_bytes);
   message.mutable_disk()->set_free_bytes(plan.disk.free_bytes);
-  message.set_bytes_sent_per_step(plan.bytes_sent_per_step);
+  const auto& sent = plan.plan.forecast.link_bytes;
+  message.set_bytes_sent_per_step(std::llround(sent[kWithinHost] + sent[kBetweenHosts]));
   message.set_resume_step(plan.resume_step);
-  if (plan.disk.warning) message.add_warnings(*plan.disk.warning);
+  if (plan.next_learning_rate) message.set_next_learning_rate(*plan.next_learning_rate);
+  message.mutable_warnings()->Assign(plan.warnings.begin(), plan.warnings.end());
 
   v1::TrainingSpec& training = *spec.mutable_training();
   training.set_micro_batches_per_step(inputs.job.batches.micro_batches_per_step);

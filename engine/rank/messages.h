@@ -1,22 +1,29 @@
-// Between the protocol's messages and the engine's own types.
+// From the engine's own types to the protocol's messages.
 #ifndef TEMPER_ENGINE_RANK_MESSAGES_H_
 #define TEMPER_ENGINE_RANK_MESSAGES_H_
 
-#include "engine/job/job.h"
-#include "engine/tasks/job_plan.h"
+#include "engine/tasks/plan.h"
 #include "engine/tasks/rehearsal.h"
 #include "engine/tasks/supervisor.h"
+#include "engine/tasks/trainer.h"
 #include "temper/v1/rank.pb.h"
 
 namespace temper::engine {
 
-Job JobOf(const v1::RankTask& task);
-
+v1::Failure ToMessage(const std::exception& error);
 v1::StepMetrics ToMessage(const StepRecord& step);
+v1::CheckpointInfo ToMessage(const CheckpointInfo& checkpoint);
 v1::RankEvent::Started ToMessage(const StartRecord& start);
+v1::RankEvent::Finished ToMessage(const TrainingResult& result);
 v1::Profile ToMessage(const Profile& profile);
-v1::Rehearsal ToMessage(const Rehearsal& rehearsal, int ranks);
+v1::Rehearsal ToMessage(const Rehearsal& rehearsal, const JobInputs& inputs);
 v1::RankEvent::Planned ToMessage(const JobPlan& plan, const JobInputs& inputs, v1::JobSpec spec);
+
+template <typename Pools>
+void SetPools(const Pools& wanted, const PoolBytes& bytes,
+              google::protobuf::Map<std::string, int64_t>& message) {
+  for (const Pool pool : wanted) message[kPoolNames[pool]] = bytes[pool];
+}
 
 }  // namespace temper::engine
 

@@ -6,21 +6,20 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <random>
 
-#include "engine/comm/communicator.h"
-#include "engine/device/device.h"
-#include "engine/device/waits.h"
 #include "engine/model/decoder.h"
-#include "engine/step/planner.h"
+#include "engine/state/model_state.h"
+#include "engine/step/fitter.h"
+#include "engine/step/plan.h"
+#include "engine/step/schedule.h"
+#include "engine/step/units.h"
 
 namespace temper::engine {
 
 struct EngineOptions {
   bool deterministic = false;
-  // The longest random stall before each piece of a stream's work, to test the schedule's waits.
-  int compute_delay_microseconds = 0;
-  int communication_delay_microseconds = 0;
+  // As in StreamOptions.
+  std::array<int, kStreamCount> delay_microseconds{};
   // A stall before each pack, to test what is reported of slow input.
   int data_delay_microseconds = 0;
 };
@@ -32,76 +31,85 @@ struct Votes {
   bool trace = false;
 };
 
-// This rank's share of a step. Every rank has the same `rounds` and `targets`.
+// This rank's share of a step. Every rank has the same `passes` and `counts`.
 struct StepWork {
-  int rounds = 0;
-  // The pack for a round, if this rank has one.
-  std::function<std::optional<Pack>(int round)> pack;
-  int64_t targets = 0;  // Over all ranks.
+  int passes = 0;
+  // The row for a pass, if this rank has one.
+  std::function<std::optional<Pack>(int pass)> pack;
+  StepCounts counts;
   // This rank's, asked for as late in the step as can be.
   std::function<Votes()> votes = [] { return Votes(); };
 };
 
 // The same on every rank.
 struct StepResult {
-  double loss = 0;
+  StepMetrics metrics;
   double grad_norm = 0;
   Votes votes;
 };
 
 class Engine {
  public:
-  // Allocates every pool. `communicator` is null for one rank. References must outlive this.
-  Engine(const ModelConfig& config, const ParameterLayout& layout, const MemoryPlan& plan,
-         const Topology& topology, const EngineOptions& options, Device& device,
-         Communicator* communicator);
+  struct Parts {
+    const ModelConfig& config;
+    const ModelLayout& layout;
+    const Objective& objective;
+    const Plan& plan;
+    Device& device;
+    Communicator* communicator;  // Null for one rank.
+  };
+  // Allocates every pool. The references must outlive this.
+  Engine(const Parts& parts, int rank, const EngineOptions& options);
 
-  // Both wait for the device once, at the end.
+  // Both wait for the device once, at the end, when no stream has work left.
   StepResult Train(const StepWork& work, const AdamStep& adam);
-  double Evaluate(const StepWork& work);
+  StepMetrics Evaluate(const StepWork& work);
 
-  // Times a gather as large as a layer's, and returns the bytes received a second.
-  double MeasureGather();
-
-  const ParameterLayout& layout() const { return layout_; }
+  const ModelLayout& layout() const { return parts_.layout; }
+  const Plan& plan() const { return parts_.plan; }
   const Topology& topology() const { return topology_; }
-  Device& device() { return device_; }
+  Device& device() const { return parts_.device; }
   Ops& ops() { return *ops_; }
-  WaitClock& waits() { return waits_; }
-  // The state of one piece of this rank's shards.
+  Streams& streams() { return streams_; }
+  // The state of one piece of this rank's shards, on the device or on the host.
   AdamState StateOf(const Piece& piece) const;
 
  private:
-  void QuantiseWeights();
-  void RunPasses(const StepWork& work, bool backward);
-  void Follow(const Action& action, const Action& before);
-  std::optional<Pack> NextPack(const StepWork& work, int round);
-  void Compute(const Action& action, const Pack* pack, float scale, bool backward);
-  void Communicate(const Action& action, bool last_round);
-  void SumOverRanks(Tensor values);
-  void Update(const AdamStep& adam);
+  struct Memory {
+    Memory(const Parts& parts, const std::vector<UnitShape>& shapes, const Topology& topology);
+
+    std::optional<StateMemory> state;
+    std::optional<StepBuffers> step;
+    std::optional<Activations> activations;
+  };
+  // What stays the same for a step's passes.
+  struct Run {
+    const StepWork& work;
+    std::optional<uint64_t> dropout_seed;  // Only a step that trains has one.
+    std::optional<Pack> pack;
+
+    bool backward() const { return dropout_seed.has_value(); }
+    Pass PassOf(const Action& action) const {
+      return {action.pass == 0, action.pass == work.passes - 1};
+    }
+  };
+
+  void RunPasses(Run run);
+  Access AccessOf(const Action& action, bool writes_gradients) const;
+  void Compute(const Action& action, const Run& run);
+  void Move(const Action& action, const Run& run);
   StepResult ReadTotals(const StepWork& work);
+  Tensor Totals(int first, int count = 1) const { return memory_.step->totals.Cols(first, count); }
 
-  // The whole unit, where the action finds or leaves it.
-  Tensor Weights(const Action& action) const;
-  Operand LayerWeights(const Action& action) const;
-  // This rank's part of a unit's weights, in the form that the model computes with.
-  Tensor ShardOfWeights(int unit) const;
-  Tensor Gradients(const Action& action) const;
-  Tensor Totals(Total first, int count = 1) const { return memory_.totals.Cols(first, count); }
-
-  const ModelConfig& config_;
-  const ParameterLayout& layout_;
+  const Parts parts_;
   const Topology topology_;
   const EngineOptions options_;
-  Device& device_;
-  Communicator* const communicator_;
-  const RankMemory memory_;
+  const std::vector<UnitShape> shapes_;
+  const Memory memory_;
   const std::unique_ptr<Ops> ops_;
+  Streams streams_;
+  ModelState state_;
   Decoder decoder_;
-  WaitClock waits_;
-  bool quantised_ = false;  // Since the weights last changed.
-  std::minstd_rand delays_;
 };
 
 }  // namespace temper::engine

@@ -1,53 +1,27 @@
-// Decides how the state is sharded and which activations are kept. Needs no device.
+// Decides where every byte lives, and how a step's examples become rows. Pure functions, which need
+// no device.
 #ifndef TEMPER_ENGINE_STEP_PLANNER_H_
 #define TEMPER_ENGINE_STEP_PLANNER_H_
 
 #include <cstdint>
-#include <functional>
 
-#include "engine/step/pools.h"
+#include "engine/step/plan.h"
 
 namespace temper::engine {
 
-enum class Recompute : uint8_t { kAuto, kNone, kAll };
+// The plan that fits and is predicted to be fastest; of two that are nearly as fast, the plainer.
+// If none fits, throws a JobError that says what would.
+Plan MakePlan(const PlanRequest& request);
 
-struct MemoryRequest {
-  ModelConfig config;
-  DType dtype = DType::kF32;
-  bool gpu = false;
-  std::function<OpsMemory(const OpsShape&)> ops_memory = [](const OpsShape&) {
-    return OpsMemory();
-  };
-  Recompute recompute = Recompute::kAuto;
-  int ranks = 1;
-  int ranks_per_host = 0;  // 0 if the hosts differ in that.
-  int group = 0;           // 0: choose.
-  int64_t limit = 0;       // 0: none.
+// plan.proto's TrainingPlan says what these mean.
+struct MemoryNeeds {
+  int64_t least = 0;
+  int64_t least_on_host = 0;
+  int64_t least_in_all = 0;
+  int64_t to_be_fast = 0;
 };
-
-struct MemoryPlan {
-  int group = 1;
-  ActivationSettings activations;
-  PoolBytes pools{};
-  int64_t limit = 0;
-
-  int64_t Total() const;
-};
-
-// What the plan allows for a CUDA context with its libraries' code and handles, and for NCCL.
-inline constexpr int64_t kCudaRuntimeBytes = int64_t{768} << 20;
-inline constexpr int64_t kNcclRuntimeBytes = int64_t{1024} << 20;
-
-// Keeps as many activations as fit, and drops first what is cheapest to rebuild per byte. If
-// nothing fits, throws a JobError that says how many ranks or how few tokens would.
-MemoryPlan PlanMemory(const MemoryRequest& request);
-
-// The lowest limit for which PlanMemory succeeds.
-int64_t MinimumMemory(const MemoryRequest& request);
-
-// What one rank sends in a step of `rounds` micro-batches a rank, with ring collectives.
-int64_t BytesSentPerStep(const ModelConfig& config, DType dtype, const Topology& topology,
-                         int rounds);
+// For a request that MakePlan accepts.
+MemoryNeeds NeedsOf(const PlanRequest& request);
 
 }  // namespace temper::engine
 

@@ -1,97 +1,104 @@
 #include "engine/step/schedule.h"
 
 #include <algorithm>
-#include <array>
+#include <map>
+#include <set>
+
+#include "engine/model/activations.h"
 
 namespace temper::engine {
 namespace {
 
+// A piece of the model's work, and what is queued right after it.
 struct Work {
   Action action;
-  bool reads_weights = false;
-  bool writes_gradient = false;
   bool completes_gradient = false;
+  std::vector<Action> fetches, rest;
 };
 
+// The first entry stands for the step's start.
 std::vector<Work> ListWork(const ScheduleShape& shape) {
   const int embedding = shape.layers;
   const int head = shape.tied ? embedding : embedding + 1;
-  const bool trains = shape.backward && !shape.frozen;
-  std::vector<Work> work = {{{Action::kBegin}}};
-  for (int round = 0; round < shape.rounds; ++round) {
-    work.push_back({{Action::kEmbed, round, embedding, kTableBuffer}, true});
+  std::vector<Work> work(1);
+  for (int pass = 0; pass < shape.passes; ++pass) {
+    const auto add = [&](Action::Kind kind, int unit, bool completes) {
+      work.push_back(
+          {{kind, pass, unit}, completes && shape.backward && shape.units[unit].trained});
+    };
+    const auto move = [&](Action::Kind kind, int n) {
+      if (!shape.backward || n < 0 || !LeavesDevice(n, shape.layers)) return;
+      work.back().rest.push_back({kind, pass, n});
+    };
+    add(Action::kEmbed, embedding, false);
+    move(Action::kStashInput, 0);
     for (int n = 0; n < shape.layers; ++n) {
-      work.push_back({{Action::kForward, round, n, n % 2}, true});
+      add(Action::kForward, n, false);
+      move(Action::kStashStages, n);
+      move(Action::kStashInput, n + 1);
     }
     // A tied head's gradient waits in its buffer for the embedding's.
-    work.push_back(
-        {{Action::kHead, round, head, kTableBuffer}, true, trains, trains && !shape.tied});
+    add(Action::kHead, head, !shape.tied);
     if (!shape.backward) continue;
     for (int n = shape.layers - 1; n >= 0; --n) {
-      work.push_back({{Action::kBackward, round, n, n % 2}, true, trains, trains});
+      add(Action::kBackward, n, true);
+      move(Action::kRestore, n - 2);
     }
-    if (!trains) continue;
-    work.push_back({{Action::kEmbedBackward, round, embedding, kTableBuffer}, false, true, true});
+    add(Action::kEmbedBackward, embedding, true);
   }
   return work;
 }
 
-// For each piece of work, the later pieces whose weights can be gathered once it has ended.
-std::vector<std::vector<int>> ReleaseGathers(const std::vector<Work>& work) {
-  std::vector<std::vector<int>> released(work.size());
-  std::array<int, kBufferCount> resident = {-1, -1, -1};
-  std::array<int, kBufferCount> last_reader = {0, 0, 0};
-  int release = 0;
-  for (int w = 0; w < std::ssize(work); ++w) {
-    if (!work[w].reads_weights) continue;
+void AddFetches(const ScheduleShape& shape, std::vector<Work>& work) {
+  struct Buffer {
+    int unit = -1;
+    size_t last_reader = 0;
+  };
+  std::map<int, Buffer> buffers;
+  std::set<int> fetched;
+  size_t after = 0;
+  for (size_t w = 1; w < work.size(); ++w) {
     const Action& action = work[w].action;
-    if (resident[action.buffer] != action.unit) {
-      // Gathers keep the order of their uses, so that none holds up a more urgent one.
-      release = std::max(release, last_reader[action.buffer]);
-      released[release].push_back(w);
-      resident[action.buffer] = action.unit;
+    const int number = shape.units[action.unit].weight_buffer;
+    if (number < 0 || action.kind == Action::kEmbedBackward) continue;
+    Buffer& buffer = buffers[number];
+    if (buffer.unit != action.unit) {
+      // Fetches keep the order of their uses, so that none holds up a more urgent one.
+      after = std::max(after, buffer.last_reader);
+      const bool again = !fetched.insert(action.unit).second;
+      work[after].fetches.push_back({Action::kFetch, action.pass, action.unit, again});
     }
-    last_reader[action.buffer] = w;
+    buffer = {action.unit, w};
   }
-  return released;
+}
+
+void AddReductions(const ScheduleShape& shape, std::vector<Work>& work) {
+  std::map<int, Work*> last_users;
+  for (Work& each : work) {
+    if (!each.completes_gradient) continue;
+    const Action& action = each.action;
+    each.rest.push_back({Action::kReduce, action.pass, action.unit});
+    const int number = shape.units[action.unit].gradient_buffer;
+    if (number < 0) continue;
+    if (action.pass > 0) {
+      last_users.at(number)->rest.push_back({Action::kFetchGradients, action.pass, action.unit});
+    }
+    last_users[number] = &each;
+  }
 }
 
 }  // namespace
 
 std::vector<Action> ScheduleStep(const ScheduleShape& shape) {
-  const std::vector<Work> work = ListWork(shape);
-  const std::vector<std::vector<int>> released = ReleaseGathers(work);
-
+  std::vector<Work> work = ListWork(shape);
+  AddFetches(shape, work);
+  AddReductions(shape, work);
   std::vector<Action> actions;
-  int last_communication = -1;
-  const auto queue = [&](Action action, int after) {
-    action.after = after;
-    if (after >= 0) actions[after].awaited = true;
-    actions.push_back(action);
-    const int index = static_cast<int>(actions.size()) - 1;
-    if (action.communicates()) last_communication = index;
-    return index;
-  };
-  const auto communicate = [&](Action::Kind kind, Action action, int after) {
-    action.kind = kind;
-    return queue(action, after);
-  };
-
-  std::vector<int> gather_for(work.size(), -1);
-  std::array<int, kBufferCount> last_reduce = {-1, -1, -1};
-  for (size_t w = 0; w < work.size(); ++w) {
-    const Action& action = work[w].action;
-    // A stream runs in order, so waiting for the later of two actions covers both.
-    const int reduce = work[w].writes_gradient ? last_reduce[action.buffer] : -1;
-    const int index = queue(action, std::max(gather_for[w], reduce));
-    for (const int later : released[w]) {
-      gather_for[later] = communicate(Action::kGather, work[later].action, index);
-    }
-    if (work[w].completes_gradient) {
-      last_reduce[action.buffer] = communicate(Action::kReduce, action, index);
-    }
+  for (const Work& each : work) {
+    if (each.action.unit >= 0) actions.push_back(each.action);
+    actions.insert(actions.end(), each.fetches.begin(), each.fetches.end());
+    actions.insert(actions.end(), each.rest.begin(), each.rest.end());
   }
-  queue({Action::kEnd}, last_communication);
   return actions;
 }
 

@@ -1,4 +1,5 @@
-// The order of one step's work on the compute and communication streams.
+// The order in which the host queues one step's work. Streams derives the waits from the memory
+// that each piece touches, so this order decides only how much can overlap.
 #ifndef TEMPER_ENGINE_STEP_SCHEDULE_H_
 #define TEMPER_ENGINE_STEP_SCHEDULE_H_
 
@@ -7,46 +8,49 @@
 
 namespace temper::engine {
 
-// Even layers use weight buffer 0 and gradient buffer 0, and odd layers 1. The embedding and the
-// head, which are several layers large, take turns in a pair of their own.
-inline constexpr int kTableBuffer = 2;
-inline constexpr int kBufferCount = 3;
-
 struct Action {
   enum Kind : uint8_t {
-    // On the compute stream.
-    kBegin,  // Follows all earlier work, such as the last update.
+    // The model's.
     kEmbed,
     kForward,
     kHead,
     kBackward,
     kEmbedBackward,
-    kEnd,  // Precedes all later work.
-    // On the communication stream.
-    kGather,
+    // A placement's.
+    kFetch,
+    kFetchGradients,
     kReduce,
+    // A layer's activations, to the host and back.
+    kStashInput,
+    kStashStages,
+    kRestore,
   };
 
   Kind kind;
-  int round = 0;  // Which of the rank's micro-batches.
-  int unit = -1;  // As in ParameterLayout, so a layer's unit is its number.
-  int buffer = -1;
-  int after = -1;  // The action on the other stream that must end first, if any.
-  bool awaited = false;
+  int pass = 0;
+  int unit = -1;       // As in ModelLayout, so a layer's unit is its number.
+  bool again = false;  // The weights were fetched before in this step.
 
-  bool communicates() const { return kind >= kGather; }
+  bool computes() const { return kind <= kEmbedBackward; }
 };
 
 struct ScheduleShape {
+  struct Unit {
+    // As in UnitMemory.
+    int weight_buffer = -1;
+    int gradient_buffer = -1;
+    bool trained = true;
+  };
+
   int layers = 0;
   bool tied = false;
-  int rounds = 0;
+  int passes = 0;
   bool backward = true;
-  bool frozen = false;  // The sharded units have no gradients.
+  std::vector<Unit> units;
 };
 
-// Actions in the order that the host queues them. Each gather is queued as soon as its buffer is
-// free, and a unit that is still in its buffer is not gathered again.
+// Whatever goes into a buffer is queued as soon as the buffer is free, and what is still in its
+// buffer is not fetched again.
 std::vector<Action> ScheduleStep(const ScheduleShape& shape);
 
 }  // namespace temper::engine

@@ -30,6 +30,13 @@ void StoreMasters(Device& device, std::span<const float> values, const AdamState
   if (!state.remainders.empty()) device.CopyIn(remainders.data(), state.remainders);
 }
 
+void StoreMoments(Device& device, std::span<const float> values, Tensor moments) {
+  if (moments.dtype == DType::kF32) return device.CopyIn(values.data(), moments);
+  std::vector<uint16_t> rounded(values.size());
+  std::ranges::transform(values, rounded.begin(), [](float value) { return Split(value).weight; });
+  device.CopyIn(rounded.data(), moments);
+}
+
 void Fill(Engine& engine, const Piece& piece, Field field, const Reader& read) {
   std::vector<float> values;
   for (int64_t at = 0; at < piece.size; at += kChunkElements) {
@@ -39,8 +46,8 @@ void Fill(Engine& engine, const Piece& piece, Field field, const Reader& read) {
     if (field == kMasterWeights) {
       StoreMasters(engine.device(), values, state);
     } else {
-      engine.device().CopyIn(values.data(),
-                             field == kFirstMoments ? state.first_moments : state.second_moments);
+      StoreMoments(engine.device(), values,
+                   field == kFirstMoments ? state.first_moments : state.second_moments);
     }
   }
 }
@@ -78,37 +85,33 @@ void CopyBf16(const SourceModel& source, const Piece& piece, Engine& engine) {
 }
 
 void LoadInitial(const JobModel& model, uint32_t seed, const Piece& piece, Engine& engine) {
-  const std::string& name = piece.parameter->name;
-  const auto read_from = [&](const auto& file) {
-    Fill(engine, piece, kMasterWeights,
-         [&](int64_t first, std::span<float> out) { file.Read(name, first, out); });
-  };
-  const bool in_adapter = model.config.lora && piece.unit == model.layout.matrix_unit;
-  if (in_adapter && model.adapter) {
-    read_from(*model.adapter);
-  } else if (in_adapter || model.source.random_init()) {
-    Draw(model.config, seed, piece, engine);
-  } else if (engine.StateOf(piece).weights.dtype == DType::kBF16 && model.source.IsBf16(name)) {
-    CopyBf16(model.source, piece, engine);
-  } else {
-    read_from(model.source);
+  const Parameter& parameter = *piece.parameter;
+  if (model.StartsDrawn(parameter)) return Draw(model.config, seed, piece, engine);
+  if (model.StartsAsSource(parameter) && engine.StateOf(piece).weights.dtype == DType::kBF16 &&
+      model.source.IsBf16(parameter.name)) {
+    return CopyBf16(model.source, piece, engine);
   }
+  Fill(engine, piece, kMasterWeights,
+       [&](int64_t first, std::span<float> out) { model.ReadStart(parameter, first, out); });
 }
 
 }  // namespace
 
-void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoint, Engine& engine) {
+void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoint, bool resumes,
+               Engine& engine) {
   for (const Piece& piece : PiecesOf(model.layout, engine.topology())) {
-    if (checkpoint == nullptr || !model.layout.units[piece.unit].trained) {
+    if (checkpoint == nullptr || !piece.parameter->trained) {
       LoadInitial(model, seed, piece, engine);
       continue;
     }
     for (const Field field : {kMasterWeights, kFirstMoments, kSecondMoments}) {
+      if (field != kMasterWeights && !resumes) break;
       Fill(engine, piece, field, [&](int64_t first, std::span<float> out) {
         checkpoint->Read(field, piece.parameter->name, first, out);
       });
     }
   }
+  model.source.RequireUnchanged();
 }
 
 }  // namespace temper::engine

@@ -10,10 +10,11 @@
 
 namespace temper::engine {
 
-// What is trained comes from `checkpoint` unless that is null, and the rest from the source.
-// Weights that have no file are drawn as transformers and PEFT would, the same for any number of
-// ranks.
-void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoint, Engine& engine);
+// What is trained comes from `checkpoint` unless that is null, with the optimiser's state if the
+// job `resumes`, and the rest from the source. Weights that have no file are drawn as transformers
+// and PEFT would, the same for any number of ranks.
+void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoint, bool resumes,
+               Engine& engine);
 
 }  // namespace temper::engine
 

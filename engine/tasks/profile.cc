@@ -13,8 +13,8 @@
 namespace temper::engine {
 namespace {
 
-// Large products reach about this share of a GPU's peak rate.
-constexpr double kGoodProductRate = 0.6;
+// Large GEMMs reach about this share of a GPU's peak rate.
+constexpr double kGoodGemmRate = 0.6;
 constexpr int64_t kLargeMicroBatch = 4096;
 constexpr double kLossWorthNaming = 0.05;
 constexpr double kLaggingFactor = 1.1;
@@ -46,7 +46,12 @@ struct Trace {
     // A kernel can start early and wait for the one before it, which is not its own time.
     std::ranges::stable_sort(kernels, {}, &Event::start);
     std::map<int64_t, double> ends;
+    std::map<int64_t, int> counts;
+    double busy_until = kernels.empty() ? 0 : kernels.front().start;
     for (Event& kernel : kernels) {
+      if (++counts[kernel.stream] > counts[compute_stream]) compute_stream = kernel.stream;
+      idle_seconds += std::max(0.0, kernel.start - busy_until);
+      busy_until = std::max(busy_until, kernel.start + kernel.seconds);
       double& end = ends[kernel.stream];
       const double start = std::max(kernel.start, end);
       end = std::max(start, kernel.start + kernel.seconds);
@@ -55,6 +60,8 @@ struct Trace {
   }
 
   std::vector<Event> kernels, calls, scopes;
+  int64_t compute_stream = 0;  // It has the most kernels.
+  double idle_seconds = 0;
 };
 
 // Without the return type, the namespaces that say nothing, and the arguments.
@@ -81,14 +88,14 @@ std::vector<Profile::Entry> Tabulate(const std::vector<Event>& events) {
   return entries;
 }
 
-bool IsProduct(const std::string& name) {
-  const auto marks = {"GemmKernel", "nvjet",    "gemm",       "cublas",
+bool IsGemm(const std::string& name) {
+  const auto marks = {"GemmKernel", "nvjet",    "gemm_",      "cublas",
                       "cutlass",    "aten::mm", "aten::addmm"};
   return std::ranges::any_of(marks, [&](const char* mark) { return name.find(mark) != name.npos; });
 }
 
 struct Work {
-  double products = 0;
+  double gemms = 0;
   double others = 0;
   double recomputation = 0;
 };
@@ -107,18 +114,18 @@ Work SplitWork(const Trace& trace, double seconds_without_waits) {
     const auto scope = recomputing.lower_bound(call.start);
     if (scope != recomputing.end() && scope->second <= call.start) {
       recomputed.insert(call.launch);
-    } else if (trace.kernels.empty() && IsProduct(call.name)) {
-      work.products += call.seconds;
+    } else if (trace.kernels.empty() && IsGemm(call.name)) {
+      work.gemms += call.seconds;
     }
   }
   if (trace.kernels.empty()) {
-    work.others = std::max(0.0, seconds_without_waits - work.products - work.recomputation);
+    work.others = std::max(0.0, seconds_without_waits - work.gemms - work.recomputation);
   }
   for (const Event& kernel : trace.kernels) {
-    // Collectives run beside the work, and count only where it waits for them.
-    if (kernel.name.starts_with("nccl")) continue;
+    // Collectives and copies run beside the work, and count only where it waits for them.
+    if (kernel.stream != trace.compute_stream || kernel.name.starts_with("nccl")) continue;
     (recomputed.contains(kernel.launch) ? work.recomputation
-     : IsProduct(kernel.name)           ? work.products
+     : IsGemm(kernel.name)              ? work.gemms
                                         : work.others) += kernel.seconds;
   }
   return work;
@@ -147,6 +154,10 @@ std::string Advice(const std::string& loss, const ProfileFacts& facts, std::opti
                : "Activations that do not fit are computed twice: raise resources.ranks or "
                  "resources.memory_gib, or lower training.tokens_per_micro_batch.";
   }
+  if (loss == "host_link") {
+    return "Compute waits for copies between the host and the GPU: raise resources.ranks or "
+           "training.micro_batches_per_step, or use a GPU with more memory.";
+  }
   if (loss == "data") {
     return "Reading the examples stalls: give the worker a --cache-dir on faster storage.";
   }
@@ -174,8 +185,10 @@ Profile AnalyseTrace(std::string_view text, const ProfileFacts& facts) {
   Trace trace(text);
   const double data = facts.waits[kOnData];
   const double network = facts.waits[kOnGather] + facts.waits[kOnReduce];
-  const Work work = SplitWork(trace, facts.seconds - data - network - facts.waits[kOnHost]);
-  const double busy = work.products + work.others + work.recomputation;
+  const double host_link = facts.waits[kOnHostLink];
+  const double waited = data + network + host_link;
+  const Work work = SplitWork(trace, facts.seconds - waited - facts.waits[kOnHost]);
+  const double busy = work.gemms + work.others + work.recomputation;
   // A GPU computes every slot, and a CPU skips the empty ones.
   const double filled = trace.kernels.empty() ? 1 : facts.fill;
 
@@ -184,21 +197,23 @@ Profile AnalyseTrace(std::string_view text, const ProfileFacts& facts) {
                   .seconds = facts.seconds,
                   .host_operations = Tabulate(trace.calls),
                   .gpu_kernels = Tabulate(trace.kernels),
-                  .parts = {{"products", 0, work.products * filled},
+                  .parts = {{"products", 0, work.gemms * filled},
                             {"other_kernels", 0, work.others * filled},
                             {"recomputation", 0, work.recomputation * filled},
                             {"unfilled_slots", 0, busy * (1 - filled)},
-                            {"host", 0, std::max(0.0, facts.seconds - busy - data - network)},
+                            {"host", 0, std::max(0.0, facts.seconds - busy - waited)},
                             {"data", 0, data},
-                            {"network", 0, network}},
+                            {"network", 0, network},
+                            {"host_link", 0, host_link}},
                   .rank_seconds = facts.rank_seconds,
-                  .lagging_rank = LaggingRank(facts.rank_seconds)};
+                  .lagging_rank = LaggingRank(facts.rank_seconds),
+                  .idle_seconds = trace.idle_seconds};
 
-  // The work itself is no loss, except where products are too small to run at a good rate.
+  // The work itself is no loss, except where GEMMs are too small to run at a good rate.
   std::vector<Profile::Entry> losses(profile.parts.begin() + 2, profile.parts.end());
-  if (facts.peak_product_seconds && facts.tokens_per_micro_batch < kLargeMicroBatch) {
+  if (facts.peak_gemm_seconds && facts.tokens_per_micro_batch < kLargeMicroBatch) {
     losses.push_back(
-        {"products", 0, profile.parts[0].seconds - *facts.peak_product_seconds / kGoodProductRate});
+        {"products", 0, profile.parts[0].seconds - *facts.peak_gemm_seconds / kGoodGemmRate});
   }
   const Profile::Entry largest = std::ranges::max(losses, {}, &Profile::Entry::seconds);
   if (largest.seconds < kLossWorthNaming * facts.seconds) {

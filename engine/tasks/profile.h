@@ -20,8 +20,8 @@ struct ProfileFacts {
   WaitSeconds waits{};
   int64_t tokens_per_micro_batch = 0;
   bool recomputes_all = false;
-  // The time that this rank's products would take at the device's peak rate, if that is known.
-  std::optional<double> peak_product_seconds;
+  // The time that this rank's GEMMs would take at the device's peak rate, if that is known.
+  std::optional<double> peak_gemm_seconds;
   std::vector<double> rank_seconds;
 };
 
@@ -43,6 +43,7 @@ struct Profile {
   std::vector<double> rank_seconds;
   std::optional<int> lagging_rank;
   std::string trace_path;
+  double idle_seconds = 0;
 };
 
 Profile AnalyseTrace(std::string_view trace, const ProfileFacts& facts);

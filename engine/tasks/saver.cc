@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/core/checksum.h"
+#include "engine/core/error.h"
 #include "engine/core/progress.h"
 #include "engine/state/master.h"
 
@@ -17,15 +18,15 @@ namespace temper::engine {
 namespace {
 
 // Every rank holds the small parameters and the adapters, and rank 0 saves them.
-std::vector<Piece> SavedPieces(const ParameterLayout& layout, const Topology& topology) {
+std::vector<Piece> SavedPieces(const ModelLayout& layout, const Topology& topology) {
   std::vector<Piece> pieces = PiecesOf(layout, topology);
   std::erase_if(pieces, [&](const Piece& piece) {
-    return !layout.units[piece.unit].trained || (layout.Whole(piece.unit) && topology.rank != 0);
+    return !piece.parameter->trained || (layout.Replicated(piece.unit) && topology.rank != 0);
   });
   return pieces;
 }
 
-Manifest::Part DescribePart(const ParameterLayout& layout, const Topology& topology) {
+Manifest::Part DescribePart(const ModelLayout& layout, const Topology& topology) {
   Manifest::Part part{.file = std::format("part-{:05}.safetensors", topology.rank)};
   for (const Piece& piece : SavedPieces(layout, topology)) {
     part.ranges.push_back({piece.parameter->name, piece.first, piece.size});
@@ -35,18 +36,30 @@ Manifest::Part DescribePart(const ParameterLayout& layout, const Topology& topol
 
 std::string PartKey(int step, int rank) { return std::format("saved/{}/{}", step, rank); }
 
+template <typename Save>
+auto Saving(int step, const Save& save) {
+  try {
+    return save();
+  } catch (const std::system_error& error) {
+    throw Error(OwnerOf(error), Cause::kSave,
+                std::format("cannot save the checkpoint of step {}: {}", step, error.what()));
+  }
+}
+
 }  // namespace
 
-// This rank's state in host memory, as the device holds it.
-struct Saver::Snapshot {
-  explicit Snapshot(Engine& engine) {
+// This rank's state, read in fp32 from a copy in host memory or else from where it lives.
+class Saver::Source {
+ public:
+  Source(Engine& engine, bool copies) : device_(copies ? nullptr : &engine.device()) {
     for (const Piece& piece : SavedPieces(engine.layout(), engine.topology())) {
-      AdamState& state = states.emplace_back(engine.StateOf(piece));
+      AdamState& state = states_.emplace_back(engine.StateOf(piece));
       for (Tensor* tensor :
            {&state.weights, &state.remainders, &state.first_moments, &state.second_moments}) {
-        if (tensor->empty()) continue;
+        if (tensor->empty() || !copies) continue;
         std::byte* host =
-            memory.emplace_back(std::make_unique_for_overwrite<std::byte[]>(tensor->bytes())).get();
+            memory_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(tensor->bytes()))
+                .get();
         engine.device().CopyOut(*tensor, host);
         tensor->data = host;
         NoteProgress();
@@ -54,15 +67,48 @@ struct Saver::Snapshot {
     }
   }
 
-  std::vector<AdamState> states;
-  std::vector<std::unique_ptr<std::byte[]>> memory;
+  const std::vector<AdamState>& states() const { return states_; }
+
+  // `remainders` is optional. The result lasts until the next call.
+  const void* Floats(Tensor values, Tensor remainders) {
+    const void* stored = OnHost(values, buffers_[0]);
+    if (values.dtype == DType::kF32) return stored;
+    const auto* rest = static_cast<const int16_t*>(OnHost(remainders, buffers_[1]));
+    floats_.resize(values.cols);
+    for (int64_t i = 0; i < values.cols; ++i) {
+      floats_[i] =
+          Join({static_cast<const uint16_t*>(stored)[i], rest == nullptr ? int16_t{0} : rest[i]});
+    }
+    return floats_.data();
+  }
+
+ private:
+  const void* OnHost(Tensor tensor, std::vector<std::byte>& buffer) const {
+    if (tensor.empty() || device_ == nullptr) return tensor.data;
+    buffer.resize(tensor.bytes());
+    device_->CopyOut(tensor, buffer.data());
+    return buffer.data();
+  }
+
+  Device* const device_;  // Null once the state is copied.
+  std::vector<AdamState> states_;
+  std::vector<std::unique_ptr<std::byte[]>> memory_;
+  std::array<std::vector<std::byte>, 2> buffers_;
+  std::vector<float> floats_;
 };
 
 Saver::Saver(Engine& engine, Options options) : engine_(engine), options_(std::move(options)) {
   if (writers() > 1) store_ = Store::Connect(options_.store_address);
 }
 
-int Saver::writers() const { return engine_.layout().frozen() ? 1 : engine_.topology().group; }
+int Saver::writers() const {
+  const auto sharded = std::span(engine_.layout().units).first(engine_.layout().small_unit);
+  return std::ranges::any_of(sharded, &Unit::trained) ? engine_.topology().group : 1;
+}
+
+fs::path Saver::Staged(int step) const {
+  return options_.attempt_dir / std::format("step-{}", step);
+}
 
 Saver::~Saver() {
   abandoned_ = true;
@@ -72,16 +118,17 @@ Saver::~Saver() {
 void Saver::Start(int step, const EvalHistory& evals) {
   Wait();
   if (engine_.topology().rank >= writers()) return;
-  auto snapshot = std::make_unique<Snapshot>(engine_);
-  pending_ =
-      std::async(std::launch::async, [this, step, evals, snapshot = std::move(snapshot)]() mutable {
-        try {
-          Save(step, evals, *std::exchange(snapshot, nullptr));
-        } catch (const std::system_error& error) {
-          throw std::runtime_error(
-              std::format("cannot save the checkpoint of step {}: {}", step, error.what()));
-        }
-      });
+  const bool copies = engine_.plan().host_pools[kCheckpoint] > 0;
+  auto source = std::make_unique<Source>(engine_, copies);
+  std::optional<Manifest::Part> part;
+  if (!copies) part = Saving(step, [&] { return WritePart(step, *source); });
+  pending_ = std::async(std::launch::async,
+                        [this, step, evals, part, source = std::move(source)]() mutable {
+                          Saving(step, [&] {
+                            if (!part) part = WritePart(step, *std::exchange(source, nullptr));
+                            Publish(step, evals, *part);
+                          });
+                        });
 }
 
 void Saver::Check() {
@@ -94,16 +141,13 @@ void Saver::Wait() {
   if (pending_.valid()) pending_.get();
 }
 
-void Saver::Save(int step, const EvalHistory& evals, const Snapshot& snapshot) {
+void Saver::Publish(int step, const EvalHistory& evals, const Manifest::Part& own) {
   const Topology& topology = engine_.topology();
-  const fs::path staged = options_.attempt_dir / std::format("step-{}", step);
-  fs::create_directory(staged);
-  Manifest manifest{step, options_.job, {WritePart(staged, snapshot)}, evals};
   if (topology.rank != 0) {
-    const Manifest::Part& part = manifest.parts.front();
-    return store_->Set(PartKey(step, topology.rank),
-                       std::format("{} {}", part.bytes, part.checksum));
+    return store_->Set(PartKey(step, topology.rank), std::format("{} {}", own.bytes, own.checksum));
   }
+  const fs::path staged = Staged(step);
+  Manifest manifest{step, options_.job, {own}, evals};
   for (int rank = 1; rank < writers(); ++rank) manifest.parts.push_back(AwaitPart(step, rank));
   WriteManifest(staged, manifest);
   options_.attempt->SyncMetrics();
@@ -114,7 +158,8 @@ void Saver::Save(int step, const EvalHistory& evals, const Snapshot& snapshot) {
   options_.published(step, bytes);
 }
 
-Manifest::Part Saver::WritePart(const fs::path& dir, const Snapshot& snapshot) const {
+Manifest::Part Saver::WritePart(int step, Source& source) const {
+  fs::create_directory(Staged(step));
   Manifest::Part part = DescribePart(engine_.layout(), engine_.topology());
   std::vector<StoredTensor> tensors;
   for (const Manifest::Range& range : part.ranges) {
@@ -122,7 +167,7 @@ Manifest::Part Saver::WritePart(const fs::path& dir, const Snapshot& snapshot) c
       tensors.push_back({StoredName(field, range.tensor), "F32", {range.size}, range.size * 4});
     }
   }
-  File file = File::Create(dir / part.file);
+  File file = File::Create(Staged(step) / part.file);
   Checksum checksum;
   int64_t synced = 0;
   const auto append = [&](const void* data, int64_t bytes) {
@@ -140,20 +185,15 @@ Manifest::Part Saver::WritePart(const fs::path& dir, const Snapshot& snapshot) c
   const std::string header = SafetensorsHeader(tensors);
   append(header.data(), std::ssize(header));
 
-  std::vector<float> masters;
-  for (const AdamState& state : snapshot.states) {
-    for (const Tensor& field : {state.weights, state.first_moments, state.second_moments}) {
-      for (int64_t first = 0; first < field.cols; first += kChunkElements) {
-        const Tensor chunk = field.Cols(first, std::min(kChunkElements, field.cols - first));
-        if (chunk.dtype == DType::kF32) {
-          append(chunk.data, chunk.bytes());
-          continue;
-        }
-        masters.resize(chunk.cols);
-        for (int64_t i = 0; i < chunk.cols; ++i) {
-          masters[i] = Join({chunk.as<uint16_t>()[i], state.remainders.as<int16_t>()[first + i]});
-        }
-        append(masters.data(), chunk.cols * 4);
+  for (const AdamState& all : source.states()) {
+    for (const auto field :
+         {&AdamState::weights, &AdamState::first_moments, &AdamState::second_moments}) {
+      for (int64_t first = 0; first < all.weights.cols; first += kChunkElements) {
+        const AdamState chunk =
+            Slice(all, first, std::min(kChunkElements, all.weights.cols - first));
+        append(
+            source.Floats(chunk.*field, field == &AdamState::weights ? chunk.remainders : Tensor()),
+            chunk.weights.cols * 4);
       }
     }
   }

@@ -9,7 +9,8 @@
 #include <string>
 
 #include "engine/comm/store.h"
-#include "engine/formats/output_folder.h"
+#include "engine/formats/attempt.h"
+#include "engine/formats/manifest.h"
 #include "engine/step/engine.h"
 
 namespace temper::engine {
@@ -36,18 +37,20 @@ class Saver {
   // Abandons a save in progress.
   ~Saver();
 
-  // Waits for the save before, copies the state to host memory, and returns.
+  // Waits for the save before, copies the state to host memory, and returns. If the plan has no
+  // room for that copy, it returns once this rank's file is written.
   void Start(int step, const EvalHistory& evals);
   // Both throw if a save has failed.
   void Check();
   void Wait();
 
  private:
-  struct Snapshot;
+  class Source;
 
   int writers() const;
-  void Save(int step, const EvalHistory& evals, const Snapshot& snapshot);
-  Manifest::Part WritePart(const fs::path& dir, const Snapshot& snapshot) const;
+  fs::path Staged(int step) const;
+  Manifest::Part WritePart(int step, Source& source) const;
+  void Publish(int step, const EvalHistory& evals, const Manifest::Part& own);
   Manifest::Part AwaitPart(int step, int rank);
 
   Engine& engine_;

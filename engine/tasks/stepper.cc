@@ -7,8 +7,9 @@
 #include <utility>
 
 #include "engine/core/error.h"
-#include "engine/device/cuda_device.h"
+#include "engine/device/host_memory.h"
 #include "engine/device/trace.h"
+#include "engine/job/rows.h"
 
 namespace temper::engine {
 namespace {
@@ -20,15 +21,10 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Device> OpenDevice(const Job& job, int gpu_index, int sharers) {
-  if (job.gpu) return std::make_unique<CudaDevice>(gpu_index);
-  return MakeCpuDevice(sharers);
-}
-
-Stepper::Stepper(const JobInputs& inputs, const MemoryPlan& plan, Engine& engine,
+Stepper::Stepper(const JobInputs& inputs, const Diagnostics& diagnostics, Engine& engine,
                  Supervisor& supervisor, int rank, int ranks)
     : inputs_(inputs),
-      plan_(plan),
+      diagnostics_(diagnostics),
       engine_(engine),
       supervisor_(supervisor),
       rank_(rank),
@@ -40,21 +36,28 @@ Stepper::Stepper(const JobInputs& inputs, const MemoryPlan& plan, Engine& engine
 
 void Stepper::RestartClock() {
   last_end_ = std::chrono::steady_clock::now();
-  engine_.waits().IdleOn(kOnHost);
-  last_waits_ = engine_.waits().totals();
+  engine_.streams().waits().IdleOn(kOnHost);
+  last_waits_ = engine_.streams().waits().totals();
 }
 
 StepWork Stepper::Deal(const Dataset& data, const Batch& batch) const {
-  const OpsShape& shape = inputs_.model.config.shape;
-  // A GPU's rows have one length, for which its products are planned. A CPU skips most padding.
-  const int64_t multiple = inputs_.job.gpu ? shape.max_tokens : 8;
-  return {.rounds = static_cast<int>(CeilDiv(std::ssize(batch.packs), ranks_)),
-          .pack = [&, multiple](int round) -> std::optional<Pack> {
-            const int64_t index = int64_t{round} * ranks_ + rank_;
-            if (index >= std::ssize(batch.packs)) return std::nullopt;
-            return data.MakePack(batch.packs[index], shape, multiple);
+  const ModelConfig& config = inputs_.model.config;
+  const int64_t pack_tokens = config.shape.max_tokens;
+  const int64_t row_tokens = engine_.plan().rows.tokens;
+  // A GPU's rows have few lengths, since its GEMMs are planned for each. A CPU skips most padding.
+  const Dataset::RowShape shape{.vocab = config.shape.vocab,
+                                .multiple = !inputs_.job.gpu           ? 8
+                                            : row_tokens < pack_tokens ? 128
+                                                                       : pack_tokens,
+                                .most = row_tokens,
+                                .keyed = config.lora && config.lora->dropout > 0};
+  DealtRows dealt = DealRows(batch.packs, data.lengths(), pack_tokens, row_tokens, rank_, ranks_);
+  return {.passes = dealt.passes,
+          .pack = [&data, shape, rows = std::move(dealt.rows)](int pass) -> std::optional<Pack> {
+            if (pass >= std::ssize(rows)) return std::nullopt;
+            return data.MakePack(rows[pass], shape);
           },
-          .targets = batch.targets};
+          .counts = {batch.targets}};
 }
 
 Stepper::Outcome Stepper::Train(const Batch& batch, const AdamStep& adam, bool wants_save) {
@@ -63,65 +66,91 @@ Stepper::Outcome Stepper::Train(const Batch& batch, const AdamStep& adam, bool w
   work.votes = [&] {
     return Votes{supervisor_.PauseRequested(), wants_save, supervisor_.TakeTraceRequest()};
   };
-  if (adam.step == job.first_traced_step) StartTrace(job.gpu);
+  if (adam.step == diagnostics_.first_traced_step) StartTrace(job.gpu);
   const StepResult result = engine_.Train(work, adam);
-  if (adam.step == job.last_traced_step) FinishTrace(job.trace_path);
+  if (adam.step == diagnostics_.last_traced_step) FinishTrace(diagnostics_.trace_path);
   const auto start = std::exchange(last_end_, std::chrono::steady_clock::now());
 
-  if (!std::isfinite(result.loss) || !std::isfinite(result.grad_norm)) {
+  if (!std::isfinite(result.metrics.loss) || !std::isfinite(result.grad_norm)) {
     ThrowNotFinite(adam.step == 1,
                    std::format("step {} is not finite: the loss is {} and the gradient norm {}",
-                               adam.step, result.loss, result.grad_norm));
+                               adam.step, result.metrics.loss, result.grad_norm));
   }
   StepRecord record{
       .step = static_cast<int>(adam.step),
       .epoch = batch.epoch,
-      .loss = result.loss,
+      .loss = result.metrics.loss,
       .grad_norm = result.grad_norm,
       .learning_rate = adam.learning_rate,
       .tokens = batch.tokens,
       .supervised_tokens = batch.targets,
       .fill = static_cast<double>(batch.tokens) /
               static_cast<double>(std::ssize(batch.packs) * job.batches.tokens_per_micro_batch),
-      .seconds = std::chrono::duration<double>(last_end_ - start).count()};
+      .seconds = std::chrono::duration<double>(last_end_ - start).count(),
+      .named = result.metrics.named};
   if (const auto peak = engine_.device().PeakFlops()) {
-    record.mfu = ModelFlops(inputs_.model.config, batch.tokens, batch.squared_lengths) /
+    record.mfu = inputs_.model.layout.ModelFlops(batch.tokens, batch.squared_lengths) /
                  (record.seconds * *peak * ranks_);
   }
   // Libraries take their memory in the first step, and asking the driver is slow.
   if (steps_run_++ % 100 == 0) ReportMemory();
-  WaitSeconds waits = engine_.waits().totals();
+  WaitSeconds waits = engine_.streams().waits().totals();
   supervisor_.Waited(waits);
   std::ranges::transform(waits, std::exchange(last_waits_, waits), waits.begin(), std::minus());
   return {record, result.votes, waits};
 }
 
-double Stepper::Evaluate(int step) {
+StepMetrics Stepper::Evaluate(int step) {
   const Dataset& data = *inputs_.eval;
   const Packs packs = PackEpoch(data.lengths(), inputs_.model.config.shape.max_tokens, 0, 0);
-  // A few rounds at a time keep the schedule short.
+  // A few passes at a time keep the schedule short.
   const int64_t most = int64_t{8} * ranks_;
-  double sum = 0;
-  int64_t targets = 0;
+  StepMetrics all;
+  double targets = 0;
   for (int64_t first = 0; first < std::ssize(packs); first += most) {
     const Batch batch(
         data, {packs.begin() + first, packs.begin() + std::min(first + most, std::ssize(packs))});
-    sum += engine_.Evaluate(Deal(data, batch)) * static_cast<double>(batch.targets);
-    targets += batch.targets;
+    const StepMetrics some = engine_.Evaluate(Deal(data, batch));
+    const auto weight = static_cast<double>(batch.targets);
+    all.loss += some.loss * weight;
+    for (const auto& [name, value] : some.named) all.named[name] += value * weight;
+    targets += weight;
   }
-  if (!std::isfinite(sum)) {
+  if (!std::isfinite(all.loss)) {
     ThrowNotFinite(step == 0, std::format("the evaluation loss at step {} is not finite", step));
   }
-  return sum / static_cast<double>(targets);
+  all.loss /= targets;
+  for (auto& [name, value] : all.named) value /= targets;
+  return all;
+}
+
+ProfileFacts Stepper::FactsOf(const Batch& batch, const Outcome& outcome) const {
+  const Job& job = inputs_.job;
+  const int64_t pack_tokens = job.batches.tokens_per_micro_batch;
+  const int64_t row_tokens = engine_.plan().rows.tokens;
+  ProfileFacts facts{.step = outcome.record.step,
+                     .seconds = outcome.record.seconds,
+                     // Rows that are split have no slots to spare.
+                     .fill = row_tokens < pack_tokens ? 1 : outcome.record.fill,
+                     .waits = outcome.waits,
+                     .tokens_per_micro_batch = pack_tokens,
+                     .recomputes_all = job.recompute == Policy::kAlways};
+  if (const auto peak = engine_.device().PeakFlops()) {
+    facts.peak_gemm_seconds =
+        inputs_.model.layout.GemmFlops(batch.tokens) / (*peak * (job.model.fp8 ? 2 : 1) * ranks_);
+  }
+  return facts;
 }
 
 void Stepper::ReportMemory() {
-  PoolBytes memory = plan_.pools;
+  PoolBytes memory = engine_.plan().pools;
+  PoolBytes host = engine_.plan().host_pools;
   if (inputs_.job.gpu) {
-    const int64_t planned = plan_.Total() - memory[kRuntime];
-    memory[kRuntime] = std::max<int64_t>(0, engine_.device().MemoryInUse() - planned);
+    memory[kRuntime] = host[kRuntime] = 0;
+    memory[kRuntime] = std::max<int64_t>(0, engine_.device().MemoryInUse() - Total(memory));
+    host[kRuntime] = std::max<int64_t>(0, ResidentBytes() - Total(host) + host[kCheckpoint]);
   }
-  supervisor_.Measured(memory);
+  supervisor_.Measured(memory, host);
 }
 
 }  // namespace temper::engine

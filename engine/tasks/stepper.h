@@ -2,22 +2,20 @@
 #define TEMPER_ENGINE_TASKS_STEPPER_H_
 
 #include <chrono>
-#include <memory>
+#include <map>
+#include <string>
 
-#include "engine/job/job.h"
 #include "engine/tasks/supervisor.h"
+#include "engine/tasks/task.h"
 
 namespace temper::engine {
-
-// `sharers` ranks run on this host.
-std::unique_ptr<Device> OpenDevice(const Job& job, int gpu_index, int sharers);
 
 // Deals a batch's packs out to the ranks, runs this rank's, and measures the step.
 class Stepper {
  public:
   // This is rank `rank` of the `ranks` that share each batch. References must outlive this.
-  Stepper(const JobInputs& inputs, const MemoryPlan& plan, Engine& engine, Supervisor& supervisor,
-          int rank, int ranks);
+  Stepper(const JobInputs& inputs, const Diagnostics& diagnostics, Engine& engine,
+          Supervisor& supervisor, int rank, int ranks);
 
   struct Outcome {
     StepRecord record;
@@ -27,9 +25,11 @@ class Stepper {
   // Throws a JobError if the loss or the gradient is not finite.
   Outcome Train(const Batch& batch, const AdamStep& adam, bool wants_save);
 
-  // The mean loss over all of the job's evaluation targets, after `step` steps. Throws as Train
-  // does.
-  double Evaluate(int step);
+  // The means over all of the job's evaluation targets, after `step` steps. Throws as Train does.
+  StepMetrics Evaluate(int step);
+
+  // What a trace of that step does not show, but for the other ranks' times.
+  ProfileFacts FactsOf(const Batch& batch, const Outcome& outcome) const;
 
   // A step's time and waits run from the end of the one before, or from here.
   void RestartClock();
@@ -39,7 +39,7 @@ class Stepper {
   void ReportMemory();
 
   const JobInputs& inputs_;
-  const MemoryPlan& plan_;
+  const Diagnostics& diagnostics_;
   Engine& engine_;
   Supervisor& supervisor_;
   const int rank_;

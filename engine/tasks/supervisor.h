@@ -5,8 +5,10 @@
 #include <optional>
 #include <string>
 
-#include "engine/core/file.h"
-#include "engine/step/planner.h"
+#include "engine/core/error.h"
+#include "engine/formats/output_folder.h"
+#include "engine/model/layout.h"
+#include "engine/step/plan.h"
 #include "engine/tasks/profile.h"
 
 namespace temper::engine {
@@ -24,17 +26,20 @@ struct StepRecord {
   double seconds = 0;
   std::optional<double> mfu;
   std::optional<double> eval_loss;
+  std::map<std::string, double> named;
 
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
 struct StartRecord {
   std::string device_name;
-  MemoryPlan memory;
-  std::string transport;  // Empty with one rank.
+  Plan plan;
+  const ModelLayout* layout = nullptr;  // Which names the plan's stages.
+  std::string transport;                // Empty with one rank.
   double gather_bytes_per_second = 0;
   int resumed_step = 0;
   int steps = 0;
+  std::vector<CheckpointInfo> checkpoints;
 };
 
 enum class Phase : uint8_t { kJoining, kLoading, kTraining, kEvaluating, kSaving, kExporting };
@@ -52,14 +57,18 @@ class Supervisor {
   virtual bool TakeTraceRequest() = 0;
 
   virtual void Entered(Phase phase) = 0;
-  virtual void Measured(const PoolBytes& memory) = 0;
+  virtual void Measured(const PoolBytes& memory, const PoolBytes& host_memory) = 0;
   virtual void Started(const StartRecord& start) = 0;
   virtual void Stepped(const StepRecord& step) = 0;
   virtual void EvaluatedAtStart(double loss) = 0;
   virtual void Waited(const WaitSeconds& totals) = 0;
   virtual void Profiled(const Profile& profile) = 0;
-  virtual void Saved(int step, const fs::path& dir, int64_t bytes) = 0;
+  virtual void Saved(const CheckpointInfo& checkpoint) = 0;
   virtual void Warn(const std::string& message) = 0;
+  // Reports the failure and ends the process, whatever its other threads wait for. After Leaving,
+  // it does nothing.
+  virtual void Abort(const Error& error) = 0;
+  virtual void Leaving() = 0;
 };
 
 }  // namespace temper::engine

@@ -7,80 +7,90 @@
 #include <utility>
 
 #include "engine/core/error.h"
-#include "engine/device/cuda_device.h"
 #include "engine/device/trace.h"
-#include "engine/formats/export.h"
-#include "engine/tasks/export_checkpoint.h"
-#include "engine/tasks/job_plan.h"
+#include "engine/tasks/export.h"
 #include "engine/tasks/load.h"
+#include "engine/tasks/plan.h"
 
 namespace temper::engine {
 namespace {
 
 constexpr auto kSaveInterval = std::chrono::minutes(30);
 
-// 0 if the hosts differ in that.
-int RanksPerHost(const std::vector<std::string>& hosts) {
-  const auto first = std::ranges::count(hosts, hosts.front());
-  const bool alike = std::ranges::all_of(
-      hosts, [&](const std::string& host) { return std::ranges::count(hosts, host) == first; });
-  return alike ? static_cast<int>(first) : 0;
+void AddEvaluation(const StepMetrics& evaluation, StepRecord& step) {
+  step.eval_loss = evaluation.loss;
+  for (const auto& [name, value] : evaluation.named) step.named["eval_" + name] = value;
 }
 
 std::string MetricsLine(const StepRecord& step) {
-  nlohmann::ordered_json line = {
-      {"step", step.step},
-      {"epoch", step.epoch},
-      {"loss", step.loss},
-      {"grad_norm", step.grad_norm},
-      {"learning_rate", step.learning_rate},
-      {"tokens", step.tokens},
-      {"supervised_tokens", step.supervised_tokens},
-      {"fill", step.fill},
-      {"seconds", step.seconds},
-      {"tokens_per_second", step.tokens_per_second()},
-      {"mfu", nullptr},
-  };
+  nlohmann::ordered_json line = {{"step", step.step}};
+  if (step.step > 0) {
+    line.update({{"epoch", step.epoch},
+                 {"loss", step.loss},
+                 {"grad_norm", step.grad_norm},
+                 {"learning_rate", step.learning_rate},
+                 {"tokens", step.tokens},
+                 {"supervised_tokens", step.supervised_tokens},
+                 {"fill", step.fill},
+                 {"seconds", step.seconds},
+                 {"tokens_per_second", step.tokens_per_second()},
+                 {"mfu", nullptr}});
+  }
   if (step.mfu) line["mfu"] = *step.mfu;
   if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
+  for (const auto& [name, value] : step.named) line[name] = value;
   return line.dump();
 }
 
 }  // namespace
 
-Trainer::Trainer(Job job, Placement placement, Supervisor& supervisor)
+Trainer::Trainer(Job job, Seat seat, Diagnostics diagnostics, Supervisor& supervisor)
     : inputs_(std::move(job)),
       job_(inputs_.job),
-      placement_(std::move(placement)),
+      seat_(std::move(seat)),
+      diagnostics_(std::move(diagnostics)),
       supervisor_(supervisor),
       folder_(job_.output_dir),
-      record_{job_.id, placement_.attempt, inputs_.identity} {}
+      objective_(ObjectiveOf(job_)) {}
 
 TrainingResult Trainer::Run() {
-  const JobModel& model = inputs_.model;
-  Join();
-  Claim();
-  const bool complete = !FromLeader(HoldsAllResults(folder_, model) ? "yes" : "").empty();
-  if (complete) {
-    done_ = inputs_.batches.steps();
-    if (leads()) {
-      supervisor_.Warn(folder_.dir().string() +
-                       " already holds this job's model; nothing was trained");
-    }
-  } else {
+  supervisor_.Entered(Phase::kJoining);
+  team_.emplace(seat_, job_.gpu, supervisor_);
+  if (leads()) Claim();
+  const auto complete = leads() ? FinalExports(inputs_) : std::nullopt;
+  const auto steps = nlohmann::json::parse(team_->FromLeader(
+      complete ? std::format("[{}, {}]", complete->last_step, complete->step) : "[]"));
+  if (steps.empty()) {
     Allocate();
     Load();
     Announce();
     Train();
     if (Finished()) Export();
+  } else {
+    done_ = steps[0];
+    exported_step_ = steps[1];
+    if (leads()) {
+      supervisor_.Warn(folder_.dir().string() +
+                       " already holds this job's model; nothing was trained");
+    }
   }
-  Leave();
-  if (!Finished()) return {.step = done_, .paused = true};
-  return {.step = done_,
-          .stopped_early = done_ < inputs_.batches.steps(),
-          .exported_step = complete ? 0 : ExportedStep(),
-          .model_dir = model.ExportsModel() ? folder_.ModelDir() : fs::path(),
-          .adapter_dir = model.config.lora ? folder_.AdapterDir() : fs::path()};
+  if (leads()) attempt_->Release();
+  team_->Leave();
+  return Result();
+}
+
+TrainingResult Trainer::Result() const {
+  TrainingResult result{
+      .step = done_, .paused = exported_step_ == 0, .checkpoints = folder_.Checkpoints()};
+  if (result.paused) return result;
+  result.stopped_early = done_ < inputs_.batches.steps();
+  result.exported_step = exported_step_;
+  for (const OutputFolder::MetricsLine& line : folder_.Metrics()) {
+    if (line.step == exported_step_) result.exported_eval_loss = line.eval_loss;
+  }
+  if (inputs_.model.ExportsModel()) result.model_dir = folder_.dir() / kModelName;
+  if (inputs_.model.config.lora) result.adapter_dir = folder_.dir() / kAdapterName;
+  return result;
 }
 
 bool Trainer::OutOfPatience() const {
@@ -92,134 +102,139 @@ void Trainer::Abandon() {
   if (attempt_) attempt_->Release();
 }
 
-std::vector<std::string> Trainer::FromAll(const std::string& value) {
-  if (!store_) return {value};
-  return store_->Exchange(std::format("all/{}", exchanges_++), placement_.rank, job_.ranks, value);
-}
-
-void Trainer::Join() {
-  supervisor_.Entered(Phase::kJoining);
-  const std::vector<std::string>& hosts = placement_.hosts;
-  device_ = OpenDevice(job_, placement_.gpu_index,
-                       static_cast<int>(std::ranges::count(hosts, hosts[placement_.rank])));
-  if (job_.ranks > 1) {
-    store_ =
-        leads() ? Store::Serve(placement_.listen_host) : Store::Connect(supervisor_.AwaitAddress());
-    if (leads()) supervisor_.Listening(store_->address());
-  }
-  // All ranks plan for the smallest device, so that they agree on the groups.
-  int64_t limit = device_->MemoryLimit();
-  for (const std::string& other : FromAll(std::to_string(limit))) {
-    limit = std::min<int64_t>(limit, std::stoll(other));
-  }
-  plan_ = PlanMemory(inputs_.Request(limit, RanksPerHost(hosts), device_.get()));
-}
-
 void Trainer::Claim() {
-  if (!leads()) return;
-  attempt_.emplace(folder_, record_);
+  inputs_.VerifyPrepared();
+  folder_.RequireUsableBy(inputs_.Record(seat_.attempt));
+  RequireCheckpointToContinue(inputs_);
+  attempt_.emplace(folder_, inputs_.Record(seat_.attempt));
+  if (!attempt_->locked()) {
+    supervisor_.Warn(
+        "the file system of output.dir has no locks, so nothing keeps a second job "
+        "from using the folder at the same time");
+  }
+  attempt_->KeepOverlay(job_.overlay_dir);
+  for (const std::string name : {kModelName, kAdapterName}) {
+    const fs::path path = folder_.dir() / name;
+    if (!fs::exists(fs::symlink_status(path)) || folder_.Export(name)) continue;
+    supervisor_.Warn(std::format("{} is not whole, or this job did not write it; it is now at {}",
+                                 path.string(), attempt_->SetAside(path, "stray").string()));
+  }
   const DiskPlan disk = PlanDisk(inputs_);
   if (!disk.fits()) throw JobError("output.dir", *disk.warning);
   if (disk.warning) supervisor_.Warn(*disk.warning);
 }
 
 void Trainer::Allocate() {
-  const Topology topology{placement_.rank, job_.ranks, plan_.group};
-  if (store_) {
-    communicator_ =
-        job_.gpu ? MakeNcclCommunicator(topology, *store_, static_cast<CudaDevice&>(*device_))
-                 : MakeStoreCommunicator(topology, *store_);
-  }
+  plan_ = team_->Connect(inputs_, diagnostics_);
   supervisor_.Entered(Phase::kLoading);
-  engine_.emplace(inputs_.model.config, inputs_.model.layout, plan_, topology, job_.engine,
-                  *device_, communicator_.get());
-  saver_.emplace(*engine_, Saver::Options{.job = inputs_.identity,
-                                          .keep = job_.keep_checkpoints,
-                                          .keep_best = job_.keep_best,
-                                          .attempt_dir = folder_.AttemptDir(record_),
-                                          .attempt = attempt_ ? &*attempt_ : nullptr,
-                                          .store_address = store_ ? store_->address() : "",
-                                          .published = [this](int step, int64_t bytes) {
-                                            supervisor_.Saved(step, folder_.CheckpointDir(step),
-                                                              bytes);
-                                          }});
+  engine_.emplace(Engine::Parts{inputs_.model.config, inputs_.model.layout, *objective_, plan_,
+                                team_->device(), team_->communicator()},
+                  seat_.rank, diagnostics_.engine);
+  saver_.emplace(*engine_,
+                 Saver::Options{.job = inputs_.identity,
+                                .keep = job_.keep_checkpoints,
+                                .keep_best = job_.keep_best,
+                                .attempt_dir = folder_.AttemptDir(inputs_.Record(seat_.attempt)),
+                                .attempt = attempt_ ? &*attempt_ : nullptr,
+                                .store_address = team_->store_address(),
+                                .published = [this](int step, int64_t bytes) {
+                                  supervisor_.Saved({step, folder_.CheckpointDir(step), bytes});
+                                }});
 }
 
-// The ranks share the reading.
+// The ranks share the reading. A read that fails says nothing of the checkpoint, and is thrown.
 std::optional<std::string> Trainer::DamageOf(const fs::path& checkpoint) {
   std::string damage;
   try {
+    Exists(checkpoint);
     const Manifest manifest = ReadManifest(checkpoint);
-    RequireSameJob(inputs_.identity, manifest.job, checkpoint);
-    for (size_t i = placement_.rank; i < manifest.parts.size(); i += job_.ranks) {
+    for (size_t i = seat_.rank; i < manifest.parts.size(); i += job_.ranks) {
       VerifyPart(checkpoint, manifest.parts[i]);
     }
-  } catch (const JobError&) {
-    throw;
   } catch (const std::exception& error) {
+    if (!ShowsDamage(error)) throw;
     damage = error.what();
   }
-  for (std::string& found : FromAll(damage)) {
+  for (std::string& found : team_->FromAll(damage)) {
     if (!found.empty()) return std::move(found);
   }
   return std::nullopt;
 }
 
 void Trainer::Load() {
+  const auto load = [&](CheckpointReader* checkpoint, bool resumes) {
+    LoadState(inputs_.model, job_.batches.seed, checkpoint, resumes, *engine_);
+  };
+  const std::string& eval_data = job_.eval.fingerprint;
+  evals_ = {.data = eval_data};
   const auto steps =
-      nlohmann::json::parse(FromLeader(nlohmann::json(folder_.CheckpointSteps()).dump()));
+      nlohmann::json::parse(team_->FromLeader(nlohmann::json(folder_.CheckpointSteps()).dump()));
   for (const int step : steps) {
     const fs::path dir = folder_.CheckpointDir(step);
     if (const auto damage = DamageOf(dir)) {
       if (!leads()) continue;
       supervisor_.Warn(std::format("skipping the damaged checkpoint of step {}, now at {}: {}",
-                                   step, attempt_->SetAside(step).string(), *damage));
+                                   step, attempt_->SetAside(dir, "damaged").string(), *damage));
       continue;
     }
     CheckpointReader reader(dir);
-    done_ = reader.manifest().step;
-    evals_ = reader.manifest().evals;
-    return LoadState(inputs_.model, job_.batches.seed, &reader, *engine_);
+    const Manifest& manifest = reader.manifest();
+    RequireSameJob(inputs_.identity, manifest.job, dir);
+    done_ = manifest.step;
+    // Losses on other examples cannot be compared with those to come.
+    if (manifest.evals.data.empty() || manifest.evals.data == eval_data) evals_ = manifest.evals;
+    evals_.data = eval_data;
+    return load(&reader, true);
   }
-  LoadState(inputs_.model, job_.batches.seed, nullptr, *engine_);
+  if (job_.start_checkpoint.empty()) return load(nullptr, false);
+  if (const auto damage = DamageOf(job_.start_checkpoint)) {
+    throw JobError("model.checkpoint", "model.checkpoint is damaged: " + *damage);
+  }
+  CheckpointReader reader(job_.start_checkpoint);
+  load(&reader, false);
 }
 
 void Trainer::Announce() {
-  StartRecord start{.device_name = device_->Name(),
-                    .memory = plan_,
+  StartRecord start{.device_name = team_->device().Name(),
+                    .plan = plan_,
+                    .layout = &inputs_.model.layout,
                     .resumed_step = done_,
                     .steps = inputs_.batches.steps()};
-  if (communicator_) {
-    start.gather_bytes_per_second = engine_->MeasureGather();
-    start.transport = communicator_->Transport();
+  if (Communicator* communicator = team_->communicator()) {
+    start.gather_bytes_per_second = team_->gather_bytes_per_second();
+    start.transport = communicator->Transport();
     // A rank sees only its own links.
-    const auto links = FromAll(start.transport);
-    if (leads() && std::ranges::any_of(links, [](const std::string& link) {
-          return link.find("NET/Socket") != std::string::npos;
-        })) {
-      supervisor_.Warn(
-          "NCCL joins some ranks by plain sockets, which is many times slower than InfiniBand or "
-          "RoCE; check the workers' RDMA devices and NCCL_* settings");
+    std::set<std::string> warnings;
+    for (const std::string& some :
+         team_->FromAll(nlohmann::json(communicator->Warnings()).dump())) {
+      warnings.merge(nlohmann::json::parse(some).get<std::set<std::string>>());
+    }
+    for (const std::string& warning : warnings) {
+      if (leads()) supervisor_.Warn(warning);
     }
   }
-  if (leads()) attempt_->StartMetricsAfter(done_);
+  if (leads()) {
+    attempt_->StartMetricsAfter(done_);
+    start.checkpoints = folder_.Checkpoints();
+  }
   supervisor_.Started(start);
 }
 
 void Trainer::Train() {
   const int steps = inputs_.batches.steps();
-  Stepper stepper(inputs_, plan_, *engine_, supervisor_, placement_.rank, job_.ranks);
-  const auto evaluate = [&] {
+  Stepper stepper(inputs_, diagnostics_, *engine_, supervisor_, seat_.rank, job_.ranks);
+  const auto evaluate = [&](StepRecord& record) {
     supervisor_.Entered(Phase::kEvaluating);
-    const double loss = stepper.Evaluate(done_);
+    AddEvaluation(stepper.Evaluate(done_), record);
     stepper.RestartClock();
-    return loss;
+    return *record.eval_loss;
   };
   if (inputs_.eval && done_ == 0) {
-    const double loss = evaluate();
+    StepRecord opening;
+    evaluate(opening);
     if (leads()) {
-      attempt_->AppendMetrics(nlohmann::ordered_json{{"step", 0}, {"eval_loss", loss}}.dump());
-      supervisor_.EvaluatedAtStart(loss);
+      attempt_->AppendMetrics(MetricsLine(opening));
+      supervisor_.EvaluatedAtStart(*opening.eval_loss);
     }
   }
   auto last_save = std::chrono::steady_clock::now();
@@ -238,7 +253,7 @@ void Trainer::Train() {
     bool best = false;
     if (inputs_.eval && (step == steps || every(job_.eval_every_steps) ||
                          (job_.eval_every_steps == 0 && batch.ends_epoch))) {
-      best = evals_.Add(step, outcome.record.eval_loss.emplace(evaluate()));
+      best = evals_.Add(step, evaluate(outcome.record));
     }
     if (leads()) {
       attempt_->AppendMetrics(MetricsLine(outcome.record));
@@ -248,7 +263,7 @@ void Trainer::Train() {
     if (votes.stop || votes.save || Finished() || every(job_.checkpoint_every_steps) ||
         (best && job_.keep_best)) {
       supervisor_.Entered(Phase::kSaving);
-      engine_->waits().IdleOn(kOnCheckpoint);
+      engine_->streams().waits().IdleOn(kOnCheckpoint);
       saver_->Start(step, evals_);
       last_save = std::chrono::steady_clock::now();
       stepper.RestartClock();
@@ -260,23 +275,14 @@ void Trainer::Train() {
 // Only rank 0 traces. Starting and ending that takes a while, which the step's time leaves out.
 Stepper::Outcome Trainer::TracedStep(Stepper& stepper, const Batch& batch, bool wants_save) {
   if (leads()) StartTrace(job_.gpu);
-  FromAll("tracing");
+  team_->FromAll("tracing");
   stepper.RestartClock();
-  const Stepper::Outcome outcome =
+  Stepper::Outcome outcome =
       stepper.Train(batch, job_.optimizer.AtStep(done_, inputs_.batches.steps()), wants_save);
-  ProfileFacts facts{.step = done_,
-                     .seconds = outcome.record.seconds,
-                     .fill = outcome.record.fill,
-                     .waits = outcome.waits,
-                     .tokens_per_micro_batch = job_.batches.tokens_per_micro_batch,
-                     .recomputes_all = job_.recompute == Recompute::kAll};
+  ProfileFacts facts = stepper.FactsOf(batch, outcome);
   const double worked = facts.seconds - facts.waits[kOnGather] - facts.waits[kOnReduce];
-  for (const std::string& seconds : FromAll(std::to_string(worked))) {
+  for (const std::string& seconds : team_->FromAll(std::to_string(worked))) {
     facts.rank_seconds.push_back(std::stod(seconds));
-  }
-  if (const auto peak = device_->PeakFlops()) {
-    facts.peak_product_seconds = ProductFlops(inputs_.model.config, batch.tokens) /
-                                 (*peak * (job_.model.fp8 ? 2 : 1) * job_.ranks);
   }
   // A profile is not worth failing the job for.
   try {
@@ -284,57 +290,47 @@ Stepper::Outcome Trainer::TracedStep(Stepper& stepper, const Batch& batch, bool 
       const std::string name = std::format("step-{}.json", done_);
       FinishTrace(attempt_->dir() / name);
       Profile profile = AnalyseTrace(ReadFile(attempt_->dir() / name), facts);
-      profile.trace_path = attempt_->PublishResult(name, "profiles");
+      profile.trace_path = attempt_->PublishFile(name, "profiles");
       supervisor_.Profiled(profile);
     }
   } catch (const std::exception& error) {
     supervisor_.Warn(std::format("cannot profile step {}: {}", done_, error.what()));
   }
-  FromAll("traced");
+  team_->FromAll("traced");
   stepper.RestartClock();
   return outcome;
 }
 
 // From a checkpoint, so that no rank needs another's memory.
 void Trainer::Export() {
-  const JobModel& model = inputs_.model;
-  const int step = ExportedStep();
-  const fs::path staging = folder_.AttemptDir(record_);
-  if (leads()) fs::create_directory(staging / "model");
-  const bool with_model =
-      !FromLeader(model.ExportsModel() && !fs::exists(folder_.ModelDir()) ? "yes" : "").empty();
+  const int step = job_.keep_best ? evals_.best_step : done_;
+  const fs::path checkpoint = folder_.CheckpointDir(step);
+  const fs::path staging = folder_.AttemptDir(inputs_.Record(seat_.attempt));
+  team_->FromAll("saved");
   supervisor_.Entered(Phase::kExporting);
-  if (const auto damage = step == done_ ? std::nullopt : DamageOf(folder_.CheckpointDir(step))) {
+  if (const auto damage = step == done_ ? std::nullopt : DamageOf(checkpoint)) {
     throw JobError(
         "output.keep_best",
         std::format(
             "the best checkpoint, of step {}, is damaged: {}; `temper export` can write another",
             step, *damage));
   }
-  CheckpointReader checkpoint(folder_.CheckpointDir(step));
-  if (leads() && model.config.lora && !fs::exists(folder_.AdapterDir())) {
-    fs::create_directory(staging / "adapter");
-    StageAdapter(job_, model, checkpoint, staging / "adapter", folder_.AdapterDir());
-    attempt_->PublishResult("adapter");
+  Exists(checkpoint);
+  Exporter exporter(job_, inputs_.model, checkpoint, folder_.dir() / kOverlayName);
+  for (const std::string& name : ExportNames(inputs_.model)) {
+    const bool wanted = leads() && !FinalExport(inputs_, name);
+    if (wanted) fs::create_directory(staging / name);
+    if (team_->FromLeader(wanted ? "wanted" : "").empty()) continue;
+    if (name == kModelName) {
+      exporter.WriteWeights(staging / name, seat_.rank, job_.ranks);
+      team_->FromAll("exported");
+    }
+    if (!leads()) continue;
+    name == kModelName ? exporter.WriteRestOfModel(staging / name, folder_.dir() / name)
+                       : exporter.WriteAdapter(staging / name, folder_.dir() / name);
+    attempt_->PublishExport(name, {done_, step, done_ < inputs_.batches.steps()});
   }
-  if (!with_model) return;
-  ExportWeights(model.source, model.config, checkpoint, staging / "model", placement_.rank,
-                job_.ranks);
-  FromAll("exported");
-  if (!leads()) return;
-  ExportOtherFiles(model.source, job_.export_overlay_dir,
-                   job_.readme(folder_.ModelDir(), step, false), staging / "model");
-  attempt_->PublishResult("model");
-}
-
-void Trainer::Leave() {
-  if (leads()) attempt_->Release();
-  if (!store_) return;
-  FromAll("leaving");
-  // Rank 0 serves the store, so it goes last.
-  store_->Set(std::format("left/{}", placement_.rank), "");
-  for (int rank = 1; leads() && rank < job_.ranks; ++rank)
-    store_->Get(std::format("left/{}", rank));
+  exported_step_ = step;
 }
 
 }  // namespace temper::engine

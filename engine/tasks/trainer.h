@@ -6,31 +6,25 @@
 #include <string>
 #include <vector>
 
-#include "engine/formats/output_folder.h"
-#include "engine/job/job.h"
+#include "engine/formats/attempt.h"
 #include "engine/tasks/saver.h"
 #include "engine/tasks/stepper.h"
 #include "engine/tasks/supervisor.h"
+#include "engine/tasks/team.h"
 
 namespace temper::engine {
 
-// rank.proto's Training says what these mean.
-struct Placement {
-  int rank = 0;
-  std::vector<std::string> hosts;
-  int attempt = 0;
-  std::string listen_host;
-  int gpu_index = 0;
-};
-
+// rank.proto's Finished says what these mean.
 struct TrainingResult {
   int step = 0;
   bool paused = false;
   bool stopped_early = false;
   int exported_step = 0;
+  std::optional<double> exported_eval_loss;
   // Empty where there is none.
   fs::path model_dir;
   fs::path adapter_dir;
+  std::vector<CheckpointInfo> checkpoints;
 };
 
 // One rank's part in one attempt: join the others, resume or start, train, save and export.
@@ -38,16 +32,15 @@ struct TrainingResult {
 // other ranks lose this one.
 class Trainer {
  public:
-  Trainer(Job job, Placement placement, Supervisor& supervisor);
+  Trainer(Job job, Seat seat, Diagnostics diagnostics, Supervisor& supervisor);
 
   TrainingResult Run();
   // After a failure, removes what was half written.
   void Abandon();
 
  private:
-  bool leads() const { return placement_.rank == 0; }
+  bool leads() const { return seat_.rank == 0; }
 
-  void Join();
   void Claim();
   void Allocate();
   void Load();
@@ -56,32 +49,26 @@ class Trainer {
   void Train();
   Stepper::Outcome TracedStep(Stepper& stepper, const Batch& batch, bool wants_save);
   void Export();
-  void Leave();
+  TrainingResult Result() const;
 
   bool OutOfPatience() const;
   bool Finished() const { return done_ == inputs_.batches.steps() || OutOfPatience(); }
-  int ExportedStep() const { return job_.keep_best ? evals_.best_step : done_; }
-
-  // Every rank calls these at the same point.
-  std::vector<std::string> FromAll(const std::string& value);
-  std::string FromLeader(const std::string& value) { return FromAll(value).front(); }
 
   JobInputs inputs_;
   const Job& job_;
-  const Placement placement_;
+  const Seat seat_;
+  const Diagnostics diagnostics_;
   Supervisor& supervisor_;
   const OutputFolder folder_;
-  const JobRecord record_;
+  const std::shared_ptr<const Objective> objective_;
 
-  std::optional<Store> store_;
-  int exchanges_ = 0;
+  std::optional<Team> team_;
   std::optional<Attempt> attempt_;
-  MemoryPlan plan_;
-  std::unique_ptr<Device> device_;
-  std::unique_ptr<Communicator> communicator_;
+  Plan plan_;
   std::optional<Engine> engine_;
   std::optional<Saver> saver_;
   int done_ = 0;  // Steps.
+  int exported_step_ = 0;
   EvalHistory evals_;
 };
 

@@ -61,3 +61,25 @@ def test_one_pack_matches_transformers(count, length, model, tmp_path):
     assert losses == pytest.approx([loss], rel=1e-3)
     # Small models are held to 5%. Here bf16 itself may be further off than that.
     assert not {kind: error for kind, error in errors.items() if error > max(0.05, in_bf16[kind])}
+
+
+def test_tiled_and_offloaded_step_has_the_plain_plans_gradients(model, tmp_path):
+    torch.cuda.empty_cache()
+    examples = make_examples([32768], vocab=CONFIG["vocab_size"])
+
+    def gradients(training, choices):
+        training |= {"tokens_per_micro_batch": 32768, "deterministic": True}
+        sections = {"resources": {"device": "DEVICE_CUDA"}, "training": training}
+        job = gradients_job(tmp_path, model, examples, **sections).train(diagnostics=choices)
+        assert job.run.events["started"][0]["memory"].items() >= choices.items()
+        found = job.metrics("loss"), job.state("first_moments")
+        shutil.rmtree(job.out)
+        return found
+
+    loss, plain = gradients({"offload": "OFFLOAD_NONE"}, {"tile_tokens": 32768})
+    cut_loss, cut = gradients({"offload": "OFFLOAD_ALL"}, {"tile_tokens": 8192})
+    errors = worst_of_each_kind(cut, plain)
+    print("largest error:", max(errors.values()))
+    assert cut_loss == pytest.approx(loss, rel=1e-5)
+    # As between ranks: only the order of fp32 sums differs.
+    assert max(errors.values()) <= 1e-3

@@ -28,6 +28,8 @@ GPU = {"device": "DEVICE_CUDA"}
 EXAMPLES = make_examples([1000, 900, 700, 513, 400, 300, 130, 65, 64, 63, 4, 3, 2, 800, 600])
 ROWS = {"tokens_per_micro_batch": 1024}
 EXACT = {**ROWS, "deterministic": True}
+# A model this small would stay gathered, and never share a buffer.
+TAKE_TURNS = {"keeps_gathered": False}
 PLAIN = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
 
 
@@ -87,7 +89,7 @@ def test_nccl_ranks_match_one_rank(hosts, group, model, tmp_path):
     def job(name):
         return gradients_job(tmp_path / name, model, EXAMPLES, resources=GPU, training=EXACT)
 
-    one, many = job("one").train(), job("many").train(hosts, env=own_host)
+    one, many = job("one").train(), job("many").train(hosts, diagnostics=TAKE_TURNS, env=own_host)
     [started] = many.run.events["started"]
     errors = relative_errors(many.state("first_moments"), one.state("first_moments"))
     print(started["transport"], "largest error:", max(errors.values()))
@@ -105,7 +107,7 @@ def test_delays_in_either_stream_change_no_bit(model, tmp_path):
     training = EXACT | {"micro_batches_per_step": 4, "max_steps": 2}
     plain, *delayed = (
         Job(tmp_path / str(i), model, EXAMPLES, resources=GPU, training=training)
-        .train("aa", diagnostics=delays, env=own_host)
+        .train("aa", diagnostics=delays | TAKE_TURNS, env=own_host)
         .state("first_moments")
         for i, delays in enumerate([{}, *DELAYS])
     )
@@ -119,7 +121,7 @@ def test_delays_and_recomputation_change_no_bit_of_a_rehearsal(model, tmp_path):
     def rehearse(diagnostics, recompute="RECOMPUTE_NONE"):
         training = EXACT | {"micro_batches_per_step": 8, "recompute": recompute}
         job = Job(tmp_path, model, EXAMPLES, resources=GPU | {"ranks": 4}, training=training)
-        run = job.ask(rehearse={"steps": 2}, diagnostics=diagnostics).succeed()
+        run = job.ask(rehearse={"steps": 2}, diagnostics=diagnostics | TAKE_TURNS).succeed()
         return [(step["loss"], step["grad_norm"]) for step in run.events["step"]]
 
     plain = rehearse({})
@@ -134,7 +136,7 @@ def test_collectives_overlap_compute_and_nothing_is_allocated(model, tmp_path):
     job = Job(tmp_path, model, examples, resources=GPU, training=training)
     trace = tmp_path / "trace.json"
     traced = {"first_traced_step": 2, "last_traced_step": 4, "trace_path": str(trace)}
-    job.train("aa", diagnostics=[traced, {}], env=own_host)
+    job.train("aa", diagnostics=[traced | TAKE_TURNS, TAKE_TURNS], env=own_host)
 
     events = json.loads(trace.read_text())["traceEvents"]
     calls = [e["name"] for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver")]

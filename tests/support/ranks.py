@@ -47,8 +47,8 @@ def write_shards(folder, examples):
         column.tofile(folder / f"{name}.bin")
     manifest = {"version": 1, "examples": len(examples), "tokens": len(columns["ids"])}
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    fingerprint = hashlib.sha256(b"".join(c.tobytes() for c in columns.values())).hexdigest()
-    return {"dir": str(folder), "fingerprint": fingerprint[:16]}
+    digests = b"".join(hashlib.sha256(column.tobytes()).digest() for column in columns.values())
+    return {"dir": str(folder), "fingerprint": hashlib.sha256(digests).hexdigest()}
 
 
 class Run:
@@ -90,16 +90,25 @@ class Run:
             if idle > DEADLINE * len(self.processes):
                 self.kill()
                 raise TimeoutError("the ranks have stalled")
-            if kind == "rendezvous":
-                for other in range(1, len(self.processes)):
-                    self.send(other, {"rendezvous": value})
-            elif kind in ("finished", "failure"):
-                self.endings[rank] = {kind: value}
-            elif kind == "exit":
-                self.endings.setdefault(rank, {"failure": {"message": f"rank {rank} died"}})
-            if rank == 0:
-                self.events[kind].append(value)
+            self._take(rank, kind, value)
         return self
+
+    def drain(self):
+        """Takes events until every rank has ended, however it did."""
+        while len(self.endings) < len(self.processes):
+            self._take(*self._inbox.get(timeout=DEADLINE))
+        return self
+
+    def _take(self, rank, kind, value):
+        if kind == "rendezvous":
+            for other in range(1, len(self.processes)):
+                self.send(other, {"rendezvous": value})
+        elif kind in ("finished", "failure"):
+            self.endings[rank] = {kind: value}
+        elif kind == "exit":
+            self.endings.setdefault(rank, {"failure": {"message": f"rank {rank} died"}})
+        if rank == 0:
+            self.events[kind].append(value)
 
     def until_step(self, step):
         self.until(lambda: any(line["step"] >= step for line in self.events["step"]))

@@ -1,4 +1,4 @@
 temper_test(cuda_ops_test
   SOURCES attention_test.cc collective_test.cc fp8_test.cc gemm_test.cc layers_test.cc limits_test.cc
           long_rows_test.cc optimiser_test.cc portable_test.cc twins.cc
-  DEPS temper_collective_kernels temper_cuda_ops temper_portable_ops)
+  DEPS engine_ops)

@@ -1,0 +1,55 @@
+#include "engine/model/buffers.h"
+
+namespace temper::engine {
+
+Buffers Buffers::WithRows(int64_t rows) const {
+  Buffers fewer = *this;
+  fewer.rows_ = rows;
+  return fewer;
+}
+
+Arena& Buffers::For(int stage) const {
+  const Home home = homes_[first_stage_ + stage];
+  return home == Home::kDevice ? arenas_.kept
+         : home == Home::kHost ? arenas_.stashed
+                               : arenas_.lasting;
+}
+
+Tensor Buffers::Plain(Arena& arena, int64_t width) const {
+  return arena.Matrix(settings_.dtype, rows_, width);
+}
+
+Operand Buffers::WithFp8(Tensor plain, Arena& arena, DType type, int64_t width) const {
+  if (!shape().fp8) return plain;
+  return {plain, arena.Matrix(type, rows_, width), {}, Scale()};
+}
+
+Operand Buffers::WithTransposed(Operand operand, Arena& arena, DType type) const {
+  if (!shape().fp8) return operand;
+  operand.transposed = arena.Matrix(type, operand.cols(), rows_);
+  if (operand.scale.empty()) operand.scale = Scale();
+  return operand;
+}
+
+Operand Buffers::GemmInput(Arena& arena, int64_t width) const {
+  return WithFp8(shape().fp8 ? Tensor() : Plain(arena, width), arena, DType::kE4M3, width);
+}
+
+Tensor Buffers::Scale() const { return arenas_.scales.Vector(DType::kF32, shape().fp8 ? 1 : 0); }
+
+LoraBuffers Buffers::ForLora(const LinearSlots& slots) const {
+  if (slots.parts.empty()) return {};
+  // It is narrow, so it is always kept, in the same home as the layer's input.
+  Arena& home = homes_[0] == Home::kHost ? arenas_.stashed : arenas_.kept;
+  return {home.Matrix(settings_.dtype, settings_.tokens, slots.a.rows),
+          Plain(transient(), slots.a.rows),
+          config_.lora->dropout > 0 ? Plain(transient(), slots.a.cols) : Tensor()};
+}
+
+Operand TokensOf(const Operand& x, int64_t first, int64_t count) {
+  const auto rows = [&](Tensor form) { return form.empty() ? Tensor() : form.Rows(first, count); };
+  return {rows(x.plain), rows(x.fp8),
+          x.transposed.empty() ? Tensor() : x.transposed.Cols(first, count), x.scale};
+}
+
+}  // namespace temper::engine

@@ -1,0 +1,116 @@
+#include "engine/state/model_state.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/device/trace.h"
+#include "kernels/seeded_normal.h"
+
+namespace temper::engine {
+namespace {
+
+std::vector<Stretch> StretchesIn(const Shard& shard, const std::vector<Stretch>& all) {
+  std::vector<Stretch> own;
+  for (const Stretch& stretch : all) {
+    const int64_t first = std::max(stretch.first, shard.first);
+    const int64_t end = std::min(stretch.first + stretch.size, shard.first + shard.size);
+    if (first < end) own.push_back({first - shard.first, end - first, stretch.decays});
+  }
+  return own;
+}
+
+}  // namespace
+
+ModelState::ModelState(const std::vector<UnitShape>& shapes, const StateSettings& settings,
+                       const StateMemory& memory, const Topology& topology, Streams& streams,
+                       Ops& ops, Communicator* communicator)
+    : shapes_(shapes),
+      memory_(memory),
+      topology_(topology),
+      streams_(streams),
+      ops_(ops),
+      communicator_(communicator) {
+  for (size_t u = 0; u < shapes.size(); ++u) {
+    const PlacementSite site{memory.units[u], memory, topology, streams, ops, communicator};
+    const Shard shard = shapes[u].ShardIn(topology);
+    std::vector<Stretch> trained = StretchesIn(shard, shapes[u].trained);
+    std::unique_ptr<Placement> placement =
+        settings.offloaded[u].any()
+            ? PlaceOnHost(site, shard.first, std::move(trained), settings.offloaded[u])
+            : PlaceOnDevice(site, shard.first, std::move(trained));
+    if (shapes[u].role == UnitShape::kReplicated) {
+      if (!shapes[u].trained.empty()) replicated_gradients_.push_back(placement->Gradients());
+    } else {
+      if (topology.replicas() > 1) placement = Replicate(site, std::move(placement));
+      if (topology.sharded()) {
+        placement = ShardOverGroup(site, std::move(placement), settings.reduces_once);
+      }
+    }
+    placements_.push_back(std::move(placement));
+  }
+}
+
+Operand ModelState::Weights(int unit) const {
+  const Tensor weights = placements_[unit]->Weights();
+  if (!shapes_[unit].quantised) return weights;
+  return {{}, weights, {}, memory_.units[unit].quantised.scale};
+}
+
+// A layer's matrices share one scale, so that a shard needs no more than that wherever it is cut.
+void ModelState::Quantise() {
+  const Tensor largest = memory_.largest_weights;
+  if (largest.empty() || std::exchange(quantised_, true)) return;
+  const TraceScope scope("quantise_weights");
+  const auto for_each = [&](const auto& call) {
+    int index = 0;
+    for (const UnitMemory& unit : memory_.units) {
+      if (unit.quantised.has_fp8()) call(unit, largest.Cols(index++, 1));
+    }
+  };
+  streams_.device().Zero(largest);
+  for_each([&](const UnitMemory& unit, Tensor own) { ops_.RaiseLargest(unit.shard.weights, own); });
+  if (topology_.sharded()) {
+    streams_.waits().During(kOnReduce, [&] { communicator_->Maximise(largest); });
+  }
+  for_each([&](const UnitMemory& unit, Tensor own) {
+    ops_.QuantiseWeights(unit.shard.weights, own, unit.quantised.fp8, unit.quantised.scale);
+  });
+}
+
+void ModelState::ZeroReplicatedGradients() {
+  for (const Tensor& gradients : replicated_gradients_) streams_.device().Zero(gradients);
+}
+
+void ModelState::SumReplicatedGradients() {
+  for (const Tensor& gradients : replicated_gradients_) SumOverRanks(gradients);
+}
+
+void ModelState::SumOverRanks(Tensor values) {
+  if (communicator_ == nullptr) return;
+  streams_.waits().During(kOnReduce,
+                          [&] { communicator_->AllReduce(Peers::kAll, values, Stream::kCompute); });
+}
+
+void ModelState::AddSquares(Tensor total) {
+  streams_.Fork();
+  for (size_t u = 0; u < shapes_.size(); ++u) {
+    if (shapes_[u].trained.empty()) continue;
+    const bool replicated = shapes_[u].role == UnitShape::kReplicated;
+    placements_[u]->AddSquares(replicated ? 1.0 / topology_.ranks : 1, total);
+  }
+  streams_.Join();
+}
+
+void ModelState::Update(const AdamStep& step, Tensor squared_norm) {
+  const TraceScope scope("update");
+  quantised_ = false;
+  streams_.Fork();
+  for (size_t u = 0; u < shapes_.size(); ++u) {
+    AdamStep own = step;
+    own.seed = kernels::SeededBits(step.seed, u);
+    placements_[u]->Update(own, squared_norm);
+  }
+  streams_.Join();
+}
+
+}  // namespace temper::engine

@@ -1,0 +1,50 @@
+#ifndef TEMPER_ENGINE_STATE_MODEL_STATE_H_
+#define TEMPER_ENGINE_STATE_MODEL_STATE_H_
+
+#include <memory>
+#include <vector>
+
+#include "engine/state/placement.h"
+
+namespace temper::engine {
+
+// One rank's share of every FSDP unit. The methods are for use outside Streams' Fork and Join.
+class ModelState {
+ public:
+  // `communicator` is null for one rank. The references must outlive this.
+  ModelState(const std::vector<UnitShape>& shapes, const StateSettings& settings,
+             const StateMemory& memory, const Topology& topology, Streams& streams, Ops& ops,
+             Communicator* communicator);
+
+  Placement& placement(int unit) const { return *placements_[unit]; }
+  // The whole unit once it is fetched, in the form that the model computes with.
+  Operand Weights(int unit) const;
+
+  // Brings the FP8 copies up to date with the weights.
+  void Quantise();
+  // The replicated units' gradients are added to by all of a step's passes, and summed over all
+  // ranks once.
+  void ZeroReplicatedGradients();
+  void SumReplicatedGradients();
+  // Adds this rank's part of the squared norm of all gradients to `total`.
+  void AddSquares(Tensor total);
+  void Update(const AdamStep& step, Tensor squared_norm);
+
+  // Sums in place over all ranks.
+  void SumOverRanks(Tensor values);
+
+ private:
+  const std::vector<UnitShape>& shapes_;
+  const StateMemory& memory_;
+  const Topology& topology_;
+  Streams& streams_;
+  Ops& ops_;
+  Communicator* const communicator_;
+  std::vector<std::unique_ptr<Placement>> placements_;
+  std::vector<Tensor> replicated_gradients_;
+  bool quantised_ = false;  // Since the weights last changed.
+};
+
+}  // namespace temper::engine
+
+#endif  // TEMPER_ENGINE_STATE_MODEL_STATE_H_

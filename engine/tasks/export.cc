@@ -1,0 +1,233 @@
+#include "engine/tasks/export.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <format>
+#include <utility>
+
+#include "engine/core/error.h"
+#include "engine/families/families.h"
+#include "engine/formats/output_folder.h"
+#include "engine/formats/readme.h"
+#include "engine/model/lora.h"
+#include "engine/ops/portable/portable_ops.h"
+
+namespace temper::engine {
+namespace {
+
+std::string ModuleOf(const ModelConfig& config, const Parameter& parameter) {
+  return config.ModuleOf(parameter.name.substr(0, parameter.name.rfind(".weight")));
+}
+
+ReadmeFacts FactsOf(const Job& job, int step, const fs::path& dir) {
+  return {job.name, job.json, job.model.source, job.model.revision, step, dir};
+}
+
+Tensor AsMatrix(std::span<float> values, int64_t cols) {
+  return Tensor::Matrix(values.data(), DType::kF32, std::ssize(values) / cols, cols);
+}
+
+int ChooseStep(const OutputFolder& folder, int wanted) {
+  const std::vector<int> steps = folder.CheckpointSteps();
+  if (steps.empty()) throw JobError("output.dir", folder.dir().string() + " has no checkpoint");
+  if (wanted == 0) return steps.front();
+  if (std::ranges::find(steps, wanted) != steps.end()) return wanted;
+  std::string list;
+  for (const int step : steps) list += std::format("{}{}", list.empty() ? "" : ", ", step);
+  throw JobError("", std::format("{} has no checkpoint of step {}; it has {}",
+                                 folder.dir().string(), wanted, list));
+}
+
+void RequireWhole(const JobModel& model, const fs::path& checkpoint) {
+  try {
+    const Manifest manifest = ReadManifest(checkpoint);
+    JobIdentity identity;
+    model.AddTo(identity);
+    const auto tensors = [](const JobIdentity& all) {
+      return all.Part({"model.source", "model.adapter", "model.new_tokens", "lora.rank",
+                       "lora.alpha", "lora.targets", "lora.train"});
+    };
+    RequireSameJob(tensors(identity), tensors(manifest.job), checkpoint);
+    for (const Manifest::Part& part : manifest.parts) VerifyPart(checkpoint, part);
+  } catch (const std::exception& error) {
+    if (!ShowsDamage(error)) throw;
+    throw JobError("output.dir", std::format("the checkpoint is damaged: {}", error.what()));
+  }
+}
+
+}  // namespace
+
+Exporter::Exporter(const Job& job, const JobModel& model, const fs::path& checkpoint,
+                   fs::path overlay)
+    : job_(job), model_(model), checkpoint_(checkpoint), overlay_(std::move(overlay)) {}
+
+// Whole rows of a frozen parameter, with what LoRA trained laid over them or added, in fp32.
+void Exporter::ReadRows(const Parameter& parameter, int64_t first, std::span<float> out) {
+  model_.ReadStart(parameter, first, out);
+  const LoraConfig& lora = *model_.config.lora;
+  const std::string module = ModuleOf(model_.config, parameter);
+  const int64_t width = parameter.shape.back();
+  for (size_t i = 0;
+       i < lora.trained_tokens.size() && model_.Find(TokenRowsName(module)) != nullptr; ++i) {
+    const int64_t at = lora.trained_tokens[i] * width - first;
+    if (at < 0 || at >= std::ssize(out)) continue;
+    checkpoint_.Read(kMasterWeights, TokenRowsName(module), static_cast<int64_t>(i) * width,
+                     out.subspan(at, width));
+  }
+  if (!lora.modules.contains(module)) return;
+  std::vector<float> a(lora.rank * width);
+  std::vector<float> b(std::ssize(out) / width * lora.rank);
+  checkpoint_.Read(kMasterWeights, LoraAName(module), 0, a);
+  checkpoint_.Read(kMasterWeights, LoraBName(module), first / width * lora.rank, b);
+  const std::unique_ptr<Ops> ops = MakePortableOps({});
+  ops->Scale(AsMatrix(a, width), lora.scale());
+  ops->AddLinearBackwardInput(AsMatrix(b, lora.rank), AsMatrix(a, width), AsMatrix(out, width));
+}
+
+void Exporter::Write(const Parameter& parameter, const std::string& dtype, bool merged, File& out) {
+  const int64_t most = RoundUp(kChunkElements, parameter.shape.back());
+  std::vector<float> values;
+  for (int64_t first = 0; first < parameter.size; first += most) {
+    values.resize(std::min(most, parameter.size - first));
+    merged ? ReadRows(parameter, first, values)
+           : checkpoint_.Read(kMasterWeights, parameter.name, first, values);
+    const std::optional<std::string> bytes = EncodeFiniteFloats(values, dtype);
+    if (!bytes) {
+      throw JobError("model.source",
+                     std::format("at step {}, {} has a weight that is not finite as {}, so nothing "
+                                 "was exported; check the source's weights, or lower "
+                                 "optimizer.learning_rate",
+                                 checkpoint_.manifest().step, parameter.name, dtype));
+    }
+    out.Append(*bytes);
+  }
+}
+
+// The source's, in which the tables may have grown.
+std::vector<WeightFile> Exporter::Files() const {
+  std::vector<WeightFile> files = model_.source.files();
+  for (WeightFile& file : files) {
+    for (StoredTensor& tensor : file.tensors) {
+      const Parameter* parameter = model_.Find(model_.source.ParameterOf(tensor.name));
+      if (parameter == nullptr) continue;
+      tensor.shape = parameter->shape;
+      tensor.bytes = parameter->size * FloatBytes(tensor.dtype);
+    }
+  }
+  return files;
+}
+
+void Exporter::WriteWeights(const fs::path& staged, int worker, int workers) {
+  const std::vector<WeightFile> files = Files();
+  for (size_t i = worker; i < files.size(); i += workers) {
+    File out = File::Create(staged / files[i].name);
+    out.Append(SafetensorsHeader(files[i].tensors));
+    for (const StoredTensor& tensor : files[i].tensors) {
+      if (const Parameter* parameter = model_.Find(model_.source.ParameterOf(tensor.name))) {
+        Write(*parameter, tensor.dtype, !parameter->trained, out);
+      } else {
+        CopyBytes(File::Open(model_.source.dir() / files[i].name), tensor.offset, tensor.bytes,
+                  out);
+      }
+    }
+    out.Sync();
+  }
+  model_.source.RequireUnchanged();
+}
+
+void Exporter::WriteRestOfModel(const fs::path& staged, const fs::path& dir) {
+  const SourceModel& source = model_.source;
+  // transformers would lay an adapter that it finds there over the weights.
+  CopyCompanions({source.dir(), overlay_}, kAdapterConfigName, staged);
+  const int64_t vocabulary = model_.config.shape.vocab;
+  WriteFile(staged / "config.json", vocabulary == source.config().shape.vocab
+                                        ? source.config_text()
+                                        : WithVocabularySize(source.config_text(), vocabulary));
+  WriteFile(staged / "README.md", Readme(FactsOf(job_, checkpoint_.manifest().step, dir)));
+  WriteWeightIndex(Files(), staged);
+}
+
+void Exporter::WriteAdapter(const fs::path& staged, const fs::path& dir) {
+  const ModelConfig& config = model_.config;
+  const LoraConfig& lora = config.lora.value();
+  AdapterConfig adapter{
+      .source = job_.model.source,
+      .revision = job_.model.revision,
+      .rank = lora.rank,
+      .alpha = lora.alpha,
+      .dropout = lora.dropout,
+      .modules = {lora.modules.begin(), lora.modules.end()},
+      .trained_modules = {lora.trained_modules.begin(), lora.trained_modules.end()},
+      .model_class = config.multimodal_class,
+      .source_hash = model_.source.hash()};
+  std::vector<StoredTensor> tensors;
+  std::vector<const Parameter*> parameters;
+  const auto add = [&](const std::string& name, const Parameter& parameter) {
+    tensors.push_back({name, "F32", parameter.shape, parameter.size * 4});
+    parameters.push_back(&parameter);
+  };
+  for (const Unit& unit : model_.layout.units) {
+    for (const Parameter& parameter : unit.parameters) {
+      if (parameter.trained) add(AdapterTensorName(config, parameter), parameter);
+      if (parameter.origin != Parameter::kTokenRows) continue;
+      adapter.trained_tokens[ModuleOf(config, *model_.Find(parameter.table))] = lora.trained_tokens;
+    }
+  }
+  // PEFT gives a tied head a copy of its own.
+  if (config.tied && model_.layout.head.trained) {
+    add(std::string(kPeftPrefix) + kHeadName, *model_.Find(model_.source.ParameterOf(kHeadName)));
+  }
+  File out = File::Create(staged / kAdapterWeightsName);
+  out.Append(SafetensorsHeader(tensors));
+  for (const Parameter* parameter : parameters) Write(*parameter, "F32", false, out);
+  out.Sync();
+
+  // Without config.json, the folder does not look like a model.
+  CopyCompanions({model_.source.dir(), overlay_}, "config.json", staged);
+  WriteAdapterConfig(adapter, staged);
+  ReadmeFacts facts = FactsOf(job_, checkpoint_.manifest().step, dir);
+  facts.adapter = {lora.rank, lora.modules, fs::exists(staged / "chat_template.jinja"),
+                   !adapter.trained_modules.empty() || !adapter.trained_tokens.empty()};
+  WriteFile(staged / "README.md", Readme(facts));
+}
+
+Exported ExportCheckpoint(Job job, int step, fs::path dir) {
+  const OutputFolder folder(job.output_dir);
+  step = ChooseStep(folder, step);
+  if (const auto record = folder.Record()) job.model.tokens = record->tokens;
+  const JobModel model(job.model, job.batches.tokens_per_micro_batch);
+  const bool adapter = !model.ExportsModel();
+  dir = dir.empty()
+            ? folder.dir() / std::format("{}-step-{}", adapter ? kAdapterName : kModelName, step)
+            : OutputFolder(dir).dir();
+  if (fs::exists(dir)) throw JobError("", dir.string() + " exists already; choose a new folder");
+  RequireWhole(model, folder.CheckpointDir(step));
+
+  fs::path overlay = folder.dir() / kOverlayName;
+  if (!Exists(overlay)) {
+    if (job.train.dir.empty()) {
+      throw StaleInputs(folder.dir().string() + " does not hold the template that was trained");
+    }
+    overlay = job.overlay_dir;
+  }
+  const fs::path staged =
+      dir.parent_path() / std::format(".{}.partial-{}", dir.filename().string(), getpid());
+  fs::create_directories(staged);
+  try {
+    Exporter exporter(job, model, folder.CheckpointDir(step), overlay);
+    if (adapter) {
+      exporter.WriteAdapter(staged, dir);
+    } else {
+      exporter.WriteWeights(staged, 0, 1);
+      exporter.WriteRestOfModel(staged, dir);
+    }
+    Publish(staged, dir);
+  } catch (...) {
+    fs::remove_all(staged);
+    throw;
+  }
+  return {step, dir, adapter};
+}
+
+}  // namespace temper::engine
