@@ -39,6 +39,7 @@ void ReadRotary(ConfigKeys& keys, const Defaults& defaults, ModelConfig& config)
 
 // Each is given the whole file.
 ModelConfig ReadLlama(ConfigKeys& keys);
+ModelConfig ReadMistral(ConfigKeys& keys);
 ModelConfig ReadQwen2(ConfigKeys& keys);
 ModelConfig ReadQwen3(ConfigKeys& keys);
 ModelConfig ReadQwen35(ConfigKeys& keys);

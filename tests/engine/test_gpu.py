@@ -44,6 +44,7 @@ def model(tmp_path_factory):
         ("qwen3_5", REAL_HEADS),
         ("qwen3", PLAIN | {"head_dim": 128}),
         ("qwen2", PLAIN),
+        ("mistral", PLAIN | {"head_dim": 128}),
         ("llama", PLAIN | {"attention_bias": True, "mlp_bias": True}),
     ],
 )

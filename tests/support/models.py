@@ -61,6 +61,7 @@ FAMILIES = {
     "qwen3": lambda **kw: transformers.Qwen3Config(
         **COMMON | {"head_dim": 16, "tie_word_embeddings": True} | kw
     ),
+    "mistral": lambda **kw: transformers.MistralConfig(**COMMON | {"head_dim": 16} | kw),
     "qwen2": lambda **kw: transformers.Qwen2Config(**COMMON | kw),
     "llama": lambda **kw: transformers.LlamaConfig(
         **COMMON | {"rope_parameters": LLAMA3_ROPE, "pad_token_id": 5} | kw

@@ -16,6 +16,8 @@ MODELS = {
     },
     "qwen3": {"family": "qwen3"},
     "qwen2": {"family": "qwen2"},
+    # The longest example just fills the window.
+    "mistral": {"family": "mistral", "sliding_window": 130},
     "llama3": {"family": "llama"},
     "llama_tied_biased": {
         "family": "llama",

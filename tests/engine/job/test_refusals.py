@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import make_examples
+from tests.support.models import make_examples, make_model
 from tests.support.ranks import Job, Run
 
 EXAMPLES = make_examples([100, 110, 120])
@@ -57,6 +57,13 @@ def test_truncated_weights(source, tmp_path):
 def test_tied_config_with_a_head_of_its_own(source, tmp_path):
     edit_config(source, tie_word_embeddings=True)
     assert "lm_head.weight differs" in refusal(Job(tmp_path, source, EXAMPLES))
+
+
+def test_sliding_window_that_an_example_exceeds(tmp_path):
+    source = make_model(tmp_path / "source", "mistral", sliding_window=119)
+    assert "sliding_window is 119" in refusal(Job(tmp_path, source, EXAMPLES))
+    edit_config(source, sliding_window=None)
+    assert not Job(tmp_path, source, EXAMPLES).plan()["warnings"]
 
 
 def test_shape_without_a_kernel(hybrid, tmp_path):
