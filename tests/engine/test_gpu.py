@@ -30,6 +30,7 @@ ROWS = {"tokens_per_micro_batch": 1024}
 EXACT = {**ROWS, "deterministic": True}
 # A model this small would stay gathered, and never share a buffer.
 TAKE_TURNS = {"keeps_gathered": False}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 PLAIN = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
 
 
@@ -44,6 +45,8 @@ def model(tmp_path_factory):
         ("qwen3_5", REAL_HEADS),
         ("qwen3", PLAIN | {"head_dim": 128}),
         ("qwen2", PLAIN),
+        ("qwen2", PLAIN | {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("qwen3_5", REAL_HEADS | {"rope_parameters": YARN}),
         ("mistral", PLAIN | {"head_dim": 128}),
         ("llama", PLAIN | {"attention_bias": True, "mlp_bias": True}),
     ],

@@ -6,6 +6,7 @@ from tests.support.packing import steps_of
 from tests.support.ranks import Job, gradients_job
 from tests.support.reference import assert_close, mean_loss, train_reference
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}
 MODELS = {
     "qwen3_5_text": {"family": "qwen3_5_text"},
     "qwen3_5_multimodal": {"family": "qwen3_5", "shard": "100KB"},
@@ -18,6 +19,19 @@ MODELS = {
     "qwen2": {"family": "qwen2"},
     # The longest example just fills the window.
     "mistral": {"family": "mistral", "sliding_window": 130},
+    "qwen3_5_yarn": {"family": "qwen3_5_text", "rope_parameters": YARN | {"rope_theta": 100.0}},
+    "qwen3_yarn_tuned": {
+        "family": "qwen3",
+        "rope_parameters": YARN
+        | {
+            "beta_fast": 4,
+            "beta_slow": 0.5,
+            "truncate": False,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.5,
+        },
+    },
+    "qwen2_linear": {"family": "qwen2", "rope_parameters": {"rope_type": "linear", "factor": 3.0}},
     "llama3": {"family": "llama"},
     "llama_tied_biased": {
         "family": "llama",
