@@ -1,6 +1,7 @@
 #include "common/job.h"
 
 #include <cmath>
+#include <set>
 
 #include "absl/log/absl_check.h"
 #include "absl/strings/ascii.h"
@@ -17,6 +18,7 @@ using google::protobuf::Message;
 constexpr size_t kMaxSpecBytes = 128 << 10;
 constexpr int kMaxRanks = 65536;
 constexpr int kMaxTokens = 1 << 24;
+constexpr int kMaxMixWeight = 1000;
 
 void FillDefaults(v1::JobSpec& spec) {
   if (spec.model().revision().empty()) spec.mutable_model()->set_revision("main");
@@ -33,6 +35,10 @@ void FillDefaults(v1::JobSpec& spec) {
   if (!data.loss_on()) data.set_loss_on(v1::LOSS_ON_ASSISTANT);
   if (!data.too_long()) data.set_too_long(v1::TOO_LONG_TRUNCATE);
   if (!data.bad_rows()) data.set_bad_rows(v1::BAD_ROWS_FAIL);
+  if (!data.turns()) data.set_turns(v1::TURNS_SERVED);
+  for (v1::MixedDataset& dataset : *data.mutable_mix()) {
+    if (!dataset.has_weight()) dataset.set_weight(1);
+  }
   if (data.max_length() == 0) data.set_max_length(training.tokens_per_micro_batch());
 
   v1::OptimizerSpec& optimizer = *spec.mutable_optimizer();
@@ -105,6 +111,9 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   auto fraction = [&](std::string_view field, double value) {
     require(value >= 0 && value < 1, field, value, "0 or more, and less than 1");
   };
+  auto share = [&](std::string_view field, double value) {
+    require(value >= 0 && value <= 1, field, value, "from 0 to 1");
+  };
 
   const v1::TrainingSpec& training = spec.training();
   between("training.epochs", training.epochs(), 1, 1'000'000);
@@ -117,16 +126,24 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   const v1::LoraSpec& lora = spec.lora();
   if (lora.has_rank()) at_least("lora.rank", lora.rank(), 1);
   if (lora.has_alpha()) require(lora.alpha() > 0, "lora.alpha", lora.alpha(), "more than 0");
+  fraction("lora.dropout", lora.dropout());
 
   const int length = spec.data().max_length();
   require(length >= 2 && length <= training.tokens_per_micro_batch(), "data.max_length", length,
           absl::StrCat("from 2 to training.tokens_per_micro_batch (",
                        training.tokens_per_micro_batch(), "), since no example is split"));
   fraction("data.eval_fraction", spec.data().eval_fraction());
+  for (const v1::MixedDataset& dataset : spec.data().mix()) {
+    require(dataset.weight() > 0 && dataset.weight() <= kMaxMixWeight, "data.mix.weight",
+            dataset.weight(), absl::StrCat("more than 0 and at most ", kMaxMixWeight));
+    at_least("data.mix.max_rows", dataset.max_rows(), 0);
+  }
 
   const v1::OptimizerSpec& optimizer = spec.optimizer();
   at_least("optimizer.learning_rate", optimizer.learning_rate(), 0);
   at_least("optimizer.warmup_steps", optimizer.warmup_steps(), 0);
+  share("optimizer.warmup_ratio", optimizer.warmup_ratio());
+  share("optimizer.min_learning_rate_ratio", optimizer.min_learning_rate_ratio());
   at_least("optimizer.weight_decay", optimizer.weight_decay(), 0);
   fraction("optimizer.beta1", optimizer.beta1());
   fraction("optimizer.beta2", optimizer.beta2());
@@ -148,6 +165,60 @@ absl::Status CheckNumbers(const v1::JobSpec& spec) {
   return status;
 }
 
+absl::Status CheckData(const v1::JobSpec& spec) {
+  const v1::DataSpec& data = spec.data();
+  if (data.train().empty() && data.mix().empty()) {
+    return BadField("data.train", "is required: a list of files");
+  }
+  if (!data.train().empty() && !data.mix().empty()) {
+    return BadField("data.mix", "cannot be combined with data.train; make that one of the mix");
+  }
+  std::set<std::string_view> names;
+  for (const v1::MixedDataset& dataset : data.mix()) {
+    if (dataset.files().empty()) return BadField("data.mix.files", "is required: a list of files");
+    if (!dataset.name().empty() && !names.insert(dataset.name()).second) {
+      return BadField("data.mix.name", absl::StrCat("is \"", dataset.name(), "\" twice"));
+    }
+  }
+  const bool is_named = !data.eval().empty() || !data.eval_split().empty();
+  if (is_named && data.eval_fraction() > 0) {
+    return BadField("data.eval_fraction",
+                    absl::StrCat("cannot be combined with data.eval",
+                                 data.eval().empty() ? "_split" : "", "; choose one"));
+  }
+  if (!is_named && data.eval_fraction() == 0) {
+    constexpr std::string_view kProblem = "needs data.eval or data.eval_fraction";
+    if (spec.output().keep_best()) return BadField("output.keep_best", kProblem);
+    if (spec.training().early_stop_patience() > 0) {
+      return BadField("training.early_stop_patience", kProblem);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckModelAndSchedule(const v1::JobSpec& spec) {
+  const v1::ModelSpec& model = spec.model();
+  std::set<std::string_view> tokens;
+  for (const std::string& token : model.new_tokens()) {
+    if (token.empty()) return BadField("model.new_tokens", "has an empty token");
+    if (!tokens.insert(token).second) {
+      return BadField("model.new_tokens", absl::StrCat("has \"", token, "\" twice"));
+    }
+  }
+  if (!model.checkpoint().empty() && !model.adapter().empty()) {
+    return BadField("model.checkpoint", "cannot be combined with model.adapter; choose one");
+  }
+  const v1::OptimizerSpec& optimizer = spec.optimizer();
+  if (optimizer.warmup_ratio() > 0 && optimizer.warmup_steps() > 0) {
+    return BadField("optimizer.warmup_ratio",
+                    "cannot be combined with optimizer.warmup_steps; choose one");
+  }
+  if (optimizer.min_learning_rate_ratio() > 0 && optimizer.schedule() == v1::SCHEDULE_CONSTANT) {
+    return BadField("optimizer.min_learning_rate_ratio", "needs the cosine or linear schedule");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CompleteSpec(v1::JobSpec& spec) {
@@ -159,7 +230,7 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   if (spec.model().source().empty()) {
     return BadField("model.source", "is required: a hub id or a folder");
   }
-  if (spec.data().train().empty()) return BadField("data.train", "is required: a list of files");
+  ABSL_RETURN_IF_ERROR(CheckData(spec));
   if (spec.output().dir().empty()) return BadField("output.dir", "is required: a folder");
   if (spec.name().size() > 200 || std::ranges::any_of(spec.name(), absl::ascii_iscntrl)) {
     return BadField("name", "must be one line of at most 200 bytes");
@@ -170,16 +241,7 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
   for (const auto& [name, value] : spec.data().template_args().fields()) {
     if (!IsJson(value)) return BadField("data.template_args." + name, "is not a JSON value");
   }
-  if (!spec.data().eval().empty() && spec.data().eval_fraction() > 0) {
-    return BadField("data.eval_fraction", "cannot be combined with data.eval; choose one");
-  }
-  if (spec.data().eval().empty() && spec.data().eval_fraction() == 0) {
-    constexpr std::string_view kProblem = "needs data.eval or data.eval_fraction";
-    if (spec.output().keep_best()) return BadField("output.keep_best", kProblem);
-    if (spec.training().early_stop_patience() > 0) {
-      return BadField("training.early_stop_patience", kProblem);
-    }
-  }
+  ABSL_RETURN_IF_ERROR(CheckModelAndSchedule(spec));
   return CheckNumbers(spec);
 }
 
@@ -214,6 +276,8 @@ v1::JobPlan SummarisePlan(const v1::PreparedJob& prepared) {
   plan.set_rows_held_out(data.rows_held_out());
   plan.set_tokens(data.tokens());
   plan.set_supervised_tokens(data.supervised_tokens());
+  plan.set_examples(data.examples());
+  *plan.mutable_datasets() = data.datasets();
   *plan.mutable_notes() = data.notes();
   *plan.mutable_lengths() = data.lengths();
   if (inputs.has_eval()) *plan.mutable_eval() = inputs.eval().summary();

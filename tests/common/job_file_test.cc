@@ -57,7 +57,7 @@ TEST_F(JobFileTest, DefaultsAreThoseOfTheManual) {
   ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(
     model { source: "org/model" revision: "main" }
     data { train: "/rows.jsonl" loss_on: LOSS_ON_ASSISTANT max_length: 8192
-           too_long: TOO_LONG_TRUNCATE bad_rows: BAD_ROWS_FAIL }
+           too_long: TOO_LONG_TRUNCATE bad_rows: BAD_ROWS_FAIL turns: TURNS_SERVED }
     training { epochs: 1 tokens_per_micro_batch: 8192 precision: PRECISION_AUTO
                recompute: RECOMPUTE_AUTO }
     optimizer { learning_rate: 1e-5 schedule: SCHEDULE_COSINE beta1: 0.9 beta2: 0.95
@@ -159,6 +159,15 @@ TEST_F(JobFileTest, BadFieldIsNamedWithItsCause) {
            {"data.max_length=9000", "data.max_length", "no example is split"},
            {"data={eval: /e.jsonl, eval_fraction: 0.1}", "data.eval_fraction", "choose one"},
            {"data.train=[]", "data.train", "is required"},
+           {"data.mix=[{files: /a}]", "data.mix", "cannot be combined"},
+           {"data={train: [], mix: [{name: a}]}", "data.mix.files", "is required"},
+           {"data={train: [], mix: [{files: /a, weight: 0}]}", "data.mix.weight", "more than 0"},
+           {"data={eval_split: test, eval_fraction: 0.1}", "data.eval_fraction", "eval_split"},
+           {"model.new_tokens=[a, a]", "model.new_tokens", "twice"},
+           {"model={checkpoint: /c, adapter: /a}", "model.checkpoint", "choose one"},
+           {"optimizer={warmup_steps: 1, warmup_ratio: 0.1}", "optimizer.warmup_ratio", "choose"},
+           {"optimizer.min_learning_rate_ratio=2", "optimizer.min_learning_rate_ratio", "0 to 1"},
+           {"lora.dropout=1", "lora.dropout", "less than 1"},
            {"lora.rank=0", "lora.rank", "1 or more"},
            {"resources.ranks=0", "resources.ranks", "from 1"},
            {"resources={ranks: 4, shard_group: 3}", "resources.shard_group", "divisor"},
