@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -17,6 +19,8 @@ class Repo:
     # Each revision's files by name.
     revisions: dict = field(default_factory=dict)
     token: str = ""
+    # The name of a file that is answered with 403.
+    forbidden: str = ""
 
     def commit(self, revision):
         return hashlib.sha1(repr(self.revisions[revision]).encode()).hexdigest()
@@ -29,6 +33,7 @@ class MockHub(ThreadingHTTPServer):
         # By "owner/name" or "datasets/owner/name".
         self.repos = {}
         self.downloads = []
+        self.trickles = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -38,6 +43,8 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.trickles:
+            return self._trickle()
         path = urlsplit(self.path).path
         route = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         repo = route and self.server.repos.get(route["repo"])
@@ -53,12 +60,21 @@ class _Handler(BaseHTTPRequestHandler):
             info = {"id": route["repo"], "sha": commit, "siblings": siblings}
             return self._reply(200, {}, json.dumps(info).encode())
         name = unquote(route["file"])
+        if name == repo.forbidden:
+            return self._reply(403, {})
         if self.command == "GET":
             self.server.downloads.append(name)
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}
         return self._reply(200, headers, files[name])
 
     do_HEAD = do_GET
+
+    def _trickle(self):
+        self.send_response(200)
+        self.end_headers()
+        with suppress(OSError):
+            while self.wfile.write(b" "):
+                time.sleep(0.05)
 
     def _reply(self, status, headers, body=b""):
         self.send_response(status)

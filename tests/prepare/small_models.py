@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+import re
+from functools import cache
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -14,6 +16,8 @@ _LLAMA_TOKENS = (
     *("<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|python_tag|>"),
 )
+_TAG = re.compile(r"<[|\uff5c][^\s<>]+>|<\w+\|>|<(?:start|end)_of_\w+>")
+TRL_TEMPLATES = sorted(path.stem for path in _TEMPLATES.glob("*.jinja"))
 _LLAMA_2_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}"
     "{{ bos_token + '[INST] ' + m.content.strip() + ' [/INST]' }}"
@@ -29,7 +33,8 @@ def _corpus():
     return [template_path(name).read_text() for name in ("qwen3_6", "llama3_1")] + ["a\n\nb"] * 99
 
 
-def _byte_level(special):
+@cache
+def _trained_bytes():
     tokenizer = Tokenizer(models.BPE())
     # Trained without splitting newlines, so that it has tokens that straddle a header's end.
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -45,6 +50,11 @@ def _byte_level(special):
         vocab_size=900, initial_alphabet=alphabet, max_token_length=6, show_progress=False
     )
     tokenizer.train_from_iterator(_corpus(), trainer)
+    return tokenizer.to_str()
+
+
+def _byte_level(special):
+    tokenizer = Tokenizer.from_str(_trained_bytes())
     tokenizer.add_special_tokens(list(special))
     return tokenizer
 
@@ -79,9 +89,20 @@ def _llama_2():
     return tokenizer, {"tokenizer_class": "LlamaTokenizer", **named}
 
 
+def _any_family(template):
+    """Has a token for each tag that the template spells."""
+    tags = sorted(set(_TAG.findall(template_path(template).read_text())))
+    tokenizer = _byte_level(["<bos>", "<eos>", *(tag for tag in tags if tag not in _QWEN_TAGS)])
+    tokenizer.add_tokens(_QWEN_TAGS)
+    named = {"bos_token": "<bos>", "eos_token": "<eos>"}
+    return tokenizer, {"tokenizer_class": "PreTrainedTokenizerFast", **named}
+
+
 def write_model(folder, template):
     """`template` names one of trl's templates, or is llama2."""
-    build = {"llama2": _llama_2, "llama3": _llama_3}.get(template[:6], _qwen)
+    families = {"llama2": _llama_2, "llama3": _llama_3, "qwen2": _qwen, "qwen3": _qwen}
+    known = (build for name, build in families.items() if template.startswith(name))
+    build = next(known, lambda: _any_family(template))
     tokenizer, tokenizer_config = build()
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from array import array
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -33,6 +35,12 @@ def call(name, arguments):
 
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def patched(statements):
+    """A command that runs the stage after the statements."""
+    run = "import runpy; runpy.run_module('prepare', run_name='__main__')"
+    return [sys.executable, "-c", f"{statements}\n{run}"]
 
 
 def read_shards(folder):
@@ -78,6 +86,14 @@ class Result:
         return {note["reason"]: note for note in self.summary["notes"]}
 
     @property
+    def warnings(self):
+        return "\n".join(self.inputs["warnings"])
+
+    @property
+    def overlay(self):
+        return Path(self.inputs["export_overlay_dir"])
+
+    @property
     def examples(self):
         return read_shards(self.inputs["train"]["dir"])
 
@@ -95,8 +111,18 @@ class Result:
         return {progress["activity"] for progress in self.all("progress")}
 
     def decode(self, ids):
-        tokenizer = Tokenizer.from_file(f"{self.inputs['model_dir']}/tokenizer.json")
-        return tokenizer.decode(ids, skip_special_tokens=False)
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def _tokenizer(self):
+        is_new = "tokenizer.json" in self.inputs.get("export_overlay_files", {})
+        folder = self.overlay if is_new else self.inputs["model_dir"]
+        return Tokenizer.from_file(f"{folder}/tokenizer.json")
+
+    def export(self, folder):
+        """The model's files under the overlay's, as the engine exports them."""
+        shutil.copytree(self.inputs["model_dir"], folder)
+        return shutil.copytree(self.overlay, folder, dirs_exist_ok=True)
 
 
 class Stage:
@@ -112,14 +138,18 @@ class Stage:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
-    def request(self, *train, model=None, revision="main", seed=0, top=None, **data):
-        """`train` holds paths, or one list of rows. `top` holds the request's own fields."""
+    def request(self, *train, model=None, revision="main", seed=0, top=None, job=None, **data):
+        """`train` holds paths, or one list of rows.
+
+        `top` holds the request's own fields, and `job` those of the job's other sections.
+        """
         paths = [self.write("chats.jsonl", t) if isinstance(t, list) else t for t in train]
         spec = {
             "model": {"source": model or self.model, "revision": revision},
             "data": {"train": paths, **data},
             "training": {"seed": seed, "tokens_per_micro_batch": 8192},
         }
+        spec |= {name: spec.get(name, {}) | fields for name, fields in (job or {}).items()}
         return {"spec": spec, "cache_dir": self.cache, **(top or {})}
 
     def start(self, request, command=(sys.executable, "-m", "prepare")):

@@ -1,4 +1,4 @@
-"""Tokens equal transformers', and masks equal those of trl's marked templates."""
+"""A whole chat's tokens equal transformers', and its masks those of trl's marked templates."""
 
 import json
 import random
@@ -28,6 +28,7 @@ TOOLS = [
 ]
 QWEN = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"]
 CHATS = 60
+WHOLE = {"turns": "TURNS_TOGETHER"}
 
 
 def generate_chats(seed, reasoning=False, most_calls=0):
@@ -83,7 +84,7 @@ def test_tokens_equal_transformers(stage, model_with, template):
     rows, model = chats_for(template), model_with(template)
     tokenizer = AutoTokenizer.from_pretrained(model)
     args = {"date_string": "1 May 2025"} if template == "llama3_2" else {}
-    result = stage(rows, model=model, template_args=args)
+    result = stage(rows, model=model, template_args=args, **WHOLE)
     expected = [apply(tokenizer, row, **args)["input_ids"] for row in rows]
     assert [ids for ids, _ in result.examples] == expected
 
@@ -97,7 +98,7 @@ def test_quickstart_model_matches_transformers(stage):
         "{% generation %}{{ message.content }}<|im_end|>{% endgeneration %}"
         "{% else %}{{ message.content }}<|im_end|>{% endif %}{{ '\n' }}",
     )
-    shown = stage(rows, model=QUICKSTART_MODEL, top={"preview": {}}).all("example")
+    shown = stage(rows, model=QUICKSTART_MODEL, top={"preview": {}}, **WHOLE).all("example")
     for row, example in zip(rows, shown, strict=True):
         assert example["input_ids"] == apply(tokenizer, row)["input_ids"]
         reference = apply(tokenizer, row, chat_template=marked, return_assistant_tokens_mask=True)
@@ -109,7 +110,7 @@ def test_masks_agree_with_trl_but_for_the_named_differences(stage, model_with, t
     rows, model = chats_for(template), model_with(template)
     tokenizer = AutoTokenizer.from_pretrained(model)
     marked = template_path(f"{template}_training").read_text()
-    for row, (_, labels) in zip(rows, stage(rows, model=model).examples, strict=True):
+    for row, (_, labels) in zip(rows, stage(rows, model=model, **WHOLE).examples, strict=True):
         trl = apply(tokenizer, row, chat_template=marked, return_assistant_tokens_mask=True)
         pairs = zip(trl["input_ids"], trl["assistant_masks"], strict=True)
         turns = supervised_runs([id_ if is_target else -100 for id_, is_target in pairs])
@@ -136,7 +137,7 @@ def test_masks_of_a_marked_template_agree_token_by_token(stage, model_with, temp
     tokenizer = AutoTokenizer.from_pretrained(model)
     path = template_path(f"{template}_training")
     for row, (ids, labels) in zip(
-        rows, stage(rows, model=model, template=path).examples, strict=True
+        rows, stage(rows, model=model, template=path, **WHOLE).examples, strict=True
     ):
         trl = apply(
             tokenizer, row, chat_template=path.read_text(), return_assistant_tokens_mask=True
@@ -168,7 +169,7 @@ def test_tokenizer_class_splits_text_as_in_transformers(
     edit_json(own_model / "tokenizer_config.json", tokenizer_class=tokenizer_class)
     rows, tokenizer = list(generate_chats(1)), AutoTokenizer.from_pretrained(own_model)
     expected = [apply(tokenizer, row)["input_ids"] for row in rows]
-    assert [ids for ids, _ in stage(rows).examples] == expected
+    assert [ids for ids, _ in stage(rows, **WHOLE).examples] == expected
 
 
 def test_tokens_that_only_the_config_adds_are_used(stage, own_model):

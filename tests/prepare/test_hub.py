@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.prepare.mock_hub import MockHub, Repo
-from tests.prepare.stage import jsonl
+from tests.prepare.stage import jsonl, patched
 
 ROWS = [{"input_ids": [1, 2]}]
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
@@ -70,7 +70,7 @@ def test_model_that_was_downloaded_before_needs_no_hub(stage, hub):
         first["model_revision"],
     )
     assert "downloaded before" in again["warnings"][0]
-    assert stage(ROWS, model="org/other").events[-1]["failure"]["kind"] == "FAILURE_KIND_SYSTEM"
+    assert stage(ROWS, model="org/other").events[-1]["failure"]["kind"] == "FAILURE_KIND_PASSING"
 
 
 def test_private_dataset_at_a_revision(stage, hub):
@@ -92,5 +92,33 @@ def test_private_dataset_at_a_revision(stage, hub):
     assert pinned == f"hf://datasets/org/chats@{repo.commit('refs/pr/1')}/data/train-*.jsonl"
 
     everything = stage("hf://datasets/org/chats", pinned, "hf://datasets/org/chats/data/test*")
-    assert [ids[1] for ids, _ in everything.examples] == [3, 1, 2, 4, 5, 3]
+    assert [ids[1] for ids, _ in everything.examples] == [1, 2, 4, 5, 3]
+    assert 'other splits ("test")' in everything.warnings
     assert "holds no data file" in stage("hf://datasets/org/chats/absent").refusal
+
+
+def test_refusal_of_one_file_is_not_taken_for_an_outage(stage, hub):
+    hub.repos["org/model"].forbidden = "config.json"
+    assert "(HTTP 403); check that HF_TOKEN may read it" in stage(ROWS, model="org/model").refusal
+
+
+def test_names_cannot_lead_out_of_the_hubs_cache(stage, hub):
+    pointer = stage.write("pointer", str(stage.model))
+    hub.repos["org/odd"] = Repo({"main": MODEL | {"additional_chat_templates/../../x": b""}})
+    assert "could lead outside" in stage(ROWS, model="org/odd").refusal
+    hub.stop()
+    assert "could lead outside" in stage(ROWS, model="org/model", revision=pointer).refusal
+    assert "could lead outside" in stage("hf://datasets/org/chats@..%2F..%2Fpointer").refusal
+
+
+def test_answer_that_never_ends_is_given_up(stage, hub):
+    hub.trickles = True
+    command = patched("import prepare.hub; prepare.hub._ANSWER_SECONDS = 1")
+    result = stage.finish(stage.start(stage.request(ROWS, model="org/model"), command))
+    assert result.events[-1]["failure"]["kind"] == "FAILURE_KIND_PASSING"
+
+
+def test_model_alone_needs_no_data(stage, hub):
+    inputs = stage(stage.folder / "gone", model="org/model", top={"model_only": True}).inputs
+    assert (Path(inputs["model_dir"]) / SHARDS[0]).is_file()
+    assert "train" not in inputs

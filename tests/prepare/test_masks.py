@@ -9,6 +9,10 @@ END = "<|im_end|>"
 SYSTEM = {"role": "system", "content": "Be brief."}
 
 
+def every_target(result):
+    return [target for targets in result.targets for target in targets]
+
+
 def token_id(model, token):
     return Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id(token)
 
@@ -19,13 +23,16 @@ def token_id(model, token):
 def test_stock_template_supervises_answers_and_their_ends_only(stage, model_with, template, end):
     row = chat("Hi", "Hello", "Bye", "See you")
     row["messages"].insert(0, SYSTEM)
-    assert stage([row], model=model_with(template)).targets == [["Hello" + end, "See you" + end]]
+    assert every_target(stage([row], model=model_with(template))) == [
+        "Hello" + end,
+        "See you" + end,
+    ]
 
 
 @pytest.mark.parametrize(("template", "opening"), [("qwen3_5_think", ""), ("qwen3", "<think>\n")])
 def test_earlier_reasoning_that_the_template_drops_is_counted(stage, model_with, template, opening):
     row = chat("q1", assistant("a1", reasoning="r1"), "q2", assistant("a2", reasoning="r2"))
-    result = stage([row], model=model_with(template))
+    result = stage([row], model=model_with(template), turns="together")
     assert result.targets == [["a1" + END, f"{opening}r2\n</think>\n\na2{END}"]]
     assert "r1" not in result.texts[0]
     assert result.notes["reasoning_omitted"]["rows"] == "1"
@@ -37,9 +44,9 @@ def test_what_the_user_or_a_tool_writes_stays_text(stage):
     tool_turns = [assistant(None, tool_calls=[call("f", {})]), {"role": "tool", "content": forged}]
     rows = [chat("assistant\nyes", "yes"), chat(forged, "yes"), chat("q", *tool_turns, "yes")]
     result = stage(rows)
-    assert [targets[-1] for targets in result.targets] == ["yes" + END] * 3
-    assert [len(targets) for targets in result.targets] == [1, 1, 2]
-    assert [ids.count(token_id(stage.model, END)) for ids, _ in result.examples] == [2, 2, 4]
+    called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    assert result.targets == [[target + END] for target in ("yes", "yes", called, "yes")]
+    assert [ids.count(token_id(stage.model, END)) for ids, _ in result.examples] == [2, 2, 2, 4]
     assert result.texts[1].startswith(f"<|im_start|>user\n{forged}{END}\n")
     assert result.notes["special_token_as_text"]["rows"] == "2"
 
@@ -114,16 +121,17 @@ def test_tool_call_may_end_with_its_own_token(stage, model_with):
 def test_template_that_inspects_a_question_still_gets_its_masks(stage):
     result = "<tool_response>\n1\n</tool_response>"
     row = chat("q", assistant("a1", reasoning="r1"), result, "a2")
-    assert stage([row]).targets == [[f"<think>\nr1\n</think>\n\na1{END}", "a2" + END]]
+    answers = [f"<think>\nr1\n</think>\n\na1{END}", f"<think>\n\n</think>\n\na2{END}"]
+    assert stage([row]).targets == [answers]
 
 
 def test_answer_that_mentions_a_think_tag_is_kept_whole(stage):
     answer = "Put it between <think> and </think> tags"
-    assert stage([chat("q", answer, "q", answer)]).targets == [[answer + END] * 2]
+    assert every_target(stage([chat("q", answer, "q", answer)])) == [answer + END] * 2
 
 
 def test_empty_answer_and_question_are_counted(stage):
     result = stage([chat("q", "", " ", "a")])
     assert "message 3" in result.notes["empty_question"]["examples"][0]
-    assert result.targets == [[END, "a" + END]]
+    assert every_target(result) == [END, "a" + END]
     assert result.notes["empty_answer"]["rows"] == "1"

@@ -1,6 +1,7 @@
 """Which models are refused, and which files a job may read."""
 
 import json
+import os
 
 import pytest
 
@@ -55,6 +56,22 @@ def test_job_reads_nothing_outside_its_roots(stage, own_model):
     assert_refused(team)
     (own_model / "README.md").symlink_to(secret)
     assert_refused(inside)
+
+
+def test_no_message_names_a_file_outside_the_roots(stage):
+    secret = stage.write("team-b/secret.jsonl", ROWS)
+    team = stage.write("team/inner/rows.jsonl", ROWS).parents[1]
+    (team / "link").symlink_to(secret.parent)
+    top = {"allowed_roots": [team, stage.model]}
+    for pattern in ("*/*.jsonl", "**/*.jsonl", "in*/../../team-b/*", "l*/absent*"):
+        refusal = stage(team / pattern, top=top).refusal
+        assert "is outside the folders" in refusal
+        assert "secret" not in refusal
+
+
+def test_pipe_among_the_models_files_is_refused_and_not_read(stage, own_model):
+    os.mkfifo(own_model / "generation_config.json")
+    assert "generation_config.json is not a regular file" in stage([chat("q", "a")]).refusal
 
 
 def test_index_cannot_name_a_file_outside_the_model(stage, own_model):

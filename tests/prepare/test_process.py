@@ -1,6 +1,7 @@
 """The cache, previews, progress, and how the stage starts and stops."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from tests.prepare.small_models import edit_json
-from tests.prepare.stage import chat
+from tests.prepare.stage import chat, patched
 
 ROWS = [chat("q", "a"), chat("q", "b" * 99)]
 MANY = [{"input_ids": [number % 999, number // 999, 1]} for number in range(20_000)]
@@ -21,6 +22,14 @@ SLOW_TEMPLATE = (
     "{% for m in messages %}{% for _ in range(99999) %}{% endfor %}"
     "<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
 )
+
+
+def failing(function, code):
+    return (
+        "import errno, fcntl, os\n"
+        f"def fail(*_): raise OSError(errno.{code}, os.strerror(errno.{code}))\n"
+        f"{function} = fail"
+    )
 
 
 def wait_until(condition):
@@ -81,10 +90,35 @@ def test_equal_examples_have_equal_fingerprints(stage):
     assert (manifest["version"], manifest["examples"], manifest["tokens"]) == (1, 1, 2)
 
 
-def test_damaged_shards_are_written_again(stage):
-    folder = Path(stage([{"input_ids": [1, 2]}]).inputs["train"]["dir"])
-    (folder / "ids.bin").write_bytes(bytes(8))
-    assert stage([{"input_ids": [1, 2]}]).examples == [([1, 2], [-100, 2])]
+HARMS = {
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-4]),
+    "edited": lambda path: path.write_text(path.read_text().replace(": 2,", ": 3,", 1)),
+    "pipe": lambda path: (path.unlink(), os.mkfifo(path)),
+}
+
+
+@pytest.mark.parametrize(
+    ("harm", "shard", "other"),
+    [
+        ("zeroed", "ids.bin", "chat_template.jinja"),
+        ("cut", "rows.bin", "generation_config.json"),
+        ("edited", "manifest.json", None),
+        ("pipe", "labels.bin", "chat_template.jinja"),
+    ],
+)
+def test_damaged_cache_is_written_again(stage, harm, shard, other):
+    def contents():
+        return {path: path.read_bytes() for path in stage.cache.rglob("*") if not path.is_dir()}
+
+    first = stage(ROWS)
+    whole = contents()
+    HARMS[harm](Path(first.inputs["train"]["dir"], shard))
+    if other:
+        HARMS[harm](first.overlay / other)
+    again = stage(ROWS)
+    assert "tokenising" in again.activities
+    assert (again.inputs, contents()) == (first.inputs, whole)
 
 
 def test_jobs_that_prepare_the_same_data_share_one_result(stage):
@@ -102,11 +136,54 @@ def test_progress_rises_to_the_end(stage):
     assert (steps[0], steps[-1]) == ((0, 0), (len(MANY), 1))
 
 
-def test_full_disk_is_the_hosts_failure_and_leaves_nothing(stage):
-    command = ["bash", "-c", 'ulimit -f 16; exec "$0" -m prepare', sys.executable]
-    result = stage.finish(stage.start(stage.request(MANY), command))
-    assert result.events[-1]["failure"]["kind"] == "FAILURE_KIND_SYSTEM"
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        (["bash", "-c", 'ulimit -f 16; exec "$0" -m prepare', sys.executable], "HOST"),
+        (patched(failing("os.fsync", "ENOSPC")), "PASSING"),
+        (patched(failing("os.fsync", "EIO")), "PASSING"),
+    ],
+)
+def test_failed_write_says_whose_fault_it_is_and_leaves_nothing(stage, command, kind):
+    result = stage.finish(stage.start(stage.request(MANY[:3000]), command))
+    assert result.events[-1]["failure"]["kind"] == f"FAILURE_KIND_{kind}"
     assert not list(stage.cache.rglob("*.bin"))
+
+
+def test_file_system_without_locks_still_prepares(stage):
+    command = patched(failing("fcntl.flock", "ENOSYS"))
+    assert stage.finish(stage.start(stage.request(MANY[:2]), command)).summary["rows_kept"] == "2"
+
+
+def test_lock_whose_holder_does_nothing_is_not_waited_for_for_ever(stage):
+    entry = Path(stage(MANY[:2]).inputs["train"]["dir"]).parent
+    shutil.rmtree(entry)
+    with entry.with_suffix(".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        command = patched("import prepare.cache; prepare.cache._PATIENCE_SECONDS = 0.5")
+        assert len(stage.finish(stage.start(stage.request(MANY[:2]), command)).examples) == 2
+
+
+def test_what_dead_builders_left_is_removed(stage):
+    here, old, fresh = (
+        stage.write(f"cache/shards/{name}/ids.bin", "x").parent
+        for name in (f"a.partial.{os.uname().nodename}.0", "b.partial.far.0", "c.partial.far.0")
+    )
+    for path in (old / "ids.bin", old):
+        os.utime(path, (0, 0))
+    assert stage(MANY[:2]).examples
+    assert [folder.exists() for folder in (here, old, fresh)] == [False, False, True]
+
+
+def test_warnings_are_bounded_and_hold_no_control_codes(stage):
+    stage.write("parts/rows.jsonl", [{"input_ids": [1, 2], "\x9b2J" + "x" * 9000: 1}])
+    for number in range(500):
+        stage.write(f"parts/\x1b[2J{number:0180}.jsonl", "")
+    result = stage(stage.folder / "parts")
+    assert len(result.warnings) < 10_000
+    assert "480 more warnings" in result.warnings
+    assert all(warning.isprintable() for warning in result.inputs["warnings"])
+    assert stage(stage.write("\x1b[2J.jsonl", "not JSON")).refusal.isprintable()
 
 
 def test_sigterm_stops_every_process_and_leaves_nothing(stage, slow_request):

@@ -28,8 +28,9 @@ def share_gpt(*turns, **columns):
 
 
 def assert_same(result, rows):
-    first, *others = result.examples
-    assert others == [first] * (len(rows) - 1)
+    first = result.examples[: len(result.examples) // len(rows)]
+    assert first
+    assert result.examples == first * len(rows)
 
 
 def test_every_form_of_a_question_and_answer(stage):
@@ -38,7 +39,7 @@ def test_every_form_of_a_question_and_answer(stage):
         chat("Add\n\n40, 2", "42"),
         chat("Add\n\n40, 2", 42, id=7, prompt="ignored", tools=None, system=None),
         chat("Add\n\n40, 2", assistant(parts, tool_calls=[], weight=None, reasoning=None)),
-        chat("Add\n\n40, 2", assistant(["4", "2"], tool_calls=None), tools="[]"),
+        chat("Add\n\n40, 2", assistant(["42"], tool_calls=None), tools="[]"),
         {"Messages": [{"Role": "USER", "Content": "Add\n\n40, 2"}, assistant("42")]},
         {"messages": json.dumps(chat("Add\n\n40, 2", "42")["messages"])},
         share_gpt(("human", "Add\n\n40, 2"), ("gpt", "42")),
@@ -62,6 +63,12 @@ def test_system_column_and_alpaca_history(stage):
         {"messages": turns, "system": "Be brief."},
         {"messages": [SYSTEM | {"role": "developer"}, *turns]},
         {"system": "Be brief.", "history": [["q1", "a1"]], "instruction": "q2", "output": "a2"},
+        {
+            "system_prompt": "Be brief.",
+            "history": [["q1", "a1"]],
+            "prompt": "q2",
+            "completion": "a2",
+        },
     ]
     assert_same(stage(rows), rows)
 
@@ -81,7 +88,7 @@ def test_prompt_and_completion_are_plain_text_for_a_model_with_no_template(stage
     (own_model / "chat_template.jinja").unlink()
     result = stage([{"prompt": "2+2=", "completion": "4"}])
     assert (result.texts, result.targets) == (["2+2=4<|endoftext|>"], [["4<|endoftext|>"]])
-    assert "has no chat template; name a Jinja file in data.template" in stage([chat("q")]).refusal
+    assert "has no chat template; set data.template to chatml" in stage([chat("q")]).refusal
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen3_6"])

@@ -25,7 +25,8 @@ def test_thinking_is_off_for_a_chat_with_no_reasoning(stage, model_with):
 
     result = stage(rows, model=model_with("qwen3_8"))
     assert asks_for_thought(result) == [False, True, True]
-    assert result.inputs["template_args"] == {"enable_thinking": False}
+    assert result.inputs["template_args"] == {}
+    assert "choose one for each request when serving" in result.warnings
     result = stage(rows, model=model_with("qwen3_8"), template_args={"enable_thinking": True})
     assert asks_for_thought(result) == [True, True, True]
     assert result.inputs["template_args"] == {"enable_thinking": True}
@@ -56,7 +57,8 @@ def test_template_with_no_end_of_turn_token_is_warned_of(stage):
         "t.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     )
     result = stage([chat("assistant: 1", "2", "3", "4")], template=path)
-    assert ["".join(result.targets[0]).replace(" ", "")] == ["24"]
+    # It has no generation prompt either, so the model must write its own header.
+    assert result.targets == [["assistant: 2", "assistant: 4"]]
     assert "no token to stop on" in result.inputs["warnings"][0]
 
 

@@ -1,5 +1,6 @@
 """Reads one PrepareRequest from stdin and writes a PrepareEvent a line to stdout."""
 
+import errno
 import os
 import signal
 import sys
@@ -9,9 +10,18 @@ import traceback
 from types import FrameType
 
 from prepare import stage
-from prepare.errors import Cancelled, HostError, JobError
+from prepare.errors import Cancelled, HostError, JobError, PassingError, ProcessError
 from prepare.events import Events
 from prepare.request import parse_request
+
+# What a shared disk gives to every host alike, or a cache that is cleared while the stage runs.
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOENT)
+_HOSTS = (errno.EROFS, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_KINDS = {
+    **dict.fromkeys(_PASSING, "FAILURE_KIND_PASSING"),
+    **dict.fromkeys(_HOSTS, "FAILURE_KIND_HOST"),
+    **dict.fromkeys((errno.ENAMETOOLONG, errno.ELOOP), "FAILURE_KIND_JOB"),
+}
 
 
 def _cancel(number: int, _frame: FrameType | None) -> None:
@@ -34,8 +44,13 @@ def _serve(events: Events) -> int:
         return 0
     except JobError as error:
         events.failure("FAILURE_KIND_JOB", str(error), error.field)
-    except (HostError, OSError) as error:
-        events.failure("FAILURE_KIND_SYSTEM", f"cannot prepare the job: {error}")
+    except PassingError as error:
+        events.failure("FAILURE_KIND_PASSING", f"cannot prepare the job: {error}")
+    except (HostError, ImportError) as error:
+        events.failure("FAILURE_KIND_HOST", f"cannot prepare the job: {error}")
+    except (OSError, ProcessError) as error:
+        kind = _KINDS.get(getattr(error, "errno", 0), "FAILURE_KIND_SYSTEM")
+        events.failure(kind, f"cannot prepare the job: {error}")
     except Exception as error:
         traceback.print_exc()
         events.failure("FAILURE_KIND_SYSTEM", f"the prepare stage failed: {error!r}")

@@ -11,15 +11,18 @@ from prepare.errors import BadRow
 from prepare.marks import Kind, Marks, Piece, Place
 from prepare.messages import Message
 from prepare.rows import Chat
-from prepare.template import THINK, ChatTemplate, Layout, shared_length
+from prepare.template import END_THINK, THINK, ChatTemplate, Layout, shared_length
 from prepare.tokenizer import Span, TextTokenizer
 from prepare.tools import drop_undeclared_nulls
 
-_END_THINK = "</think>"
 _EMPTY_THINK = re.compile(r"\s*<think>\s*</think>\n*")
 
 # Given a piece of text, the index of its message and its kind, returns what the template gets.
 _Wrap = Callable[[str, int, Kind], str]
+
+
+class SystemOmitted(BadRow):
+    """The template leaves out a system message."""
 
 
 @dataclass
@@ -27,12 +30,16 @@ class RenderedChat:
     text: str
     # What the assistant writes in the turns that are trained.
     targets: list[Span] = field(default_factory=list)
-    # The messages with a weight of 0.
+    # The messages that are marked as not to be trained.
     unweighted: list[Span] = field(default_factory=list)
     # The users' and tools' texts that spell out a special token.
     literal: list[Span] = field(default_factory=list)
     ends_of_turn: set[str] = field(default_factory=set)
     notes: dict[str, str] = field(default_factory=dict)
+
+
+def _unmarked(text: str, _index: int, _kind: Kind) -> str:
+    return text
 
 
 def has_reasoning(chat: Chat) -> bool:
@@ -43,9 +50,17 @@ def has_reasoning(chat: Chat) -> bool:
     )
 
 
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An answer's reasoning, wherever it is written, and the rest of its content."""
+    opening, inline, rest = _inline_reasoning(message.content)
+    if opening or inline:
+        rest = rest.removeprefix(END_THINK).lstrip("\n")
+    return message.reasoning.strip() or inline.strip(), rest
+
+
 def _inline_reasoning(content: str) -> tuple[str, str, str]:
     """Cuts an answer into its opening tag, its reasoning, and the rest from the closing tag on."""
-    head, closed, rest = content.partition(_END_THINK)
+    head, closed, rest = content.partition(END_THINK)
     if closed:
         before, opened, reasoning = head.partition(THINK)
         if opened and not before.strip():
@@ -57,19 +72,43 @@ def _inline_reasoning(content: str) -> tuple[str, str, str]:
 
 
 class ChatRenderer:
-    """Renders one chat."""
+    """Renders one list of messages."""
 
     def __init__(
-        self, chat: Chat, args: dict[str, Any], template: ChatTemplate, tokenizer: TextTokenizer
+        self,
+        chat: Chat,
+        args: dict[str, Any],
+        template: ChatTemplate,
+        tokenizer: TextTokenizer,
+        layout: Layout,
     ) -> None:
-        self._chat, self._args, self._template = chat, args, template
+        self._chat, self._args, self._template, self._layout = chat, args, template, layout
         self._special = tokenizer.special_pattern
-        self._layout: Layout = template.layout(args)
         self._spells_special = [bool(self._special.search(m.content)) for m in chat.messages]
+        # Answers before this one are history, whose turns are not looked for.
+        self._first_turn = 0
+        self._is_prompt = self._ends_with_turn = False
+
+    def prompt(self) -> str:
+        """The text that serving gives the model after these messages."""
+        return self._template.render(self._messages(_unmarked), self._args, prompt=True)
+
+    def render_prompt(self) -> RenderedChat:
+        self._first_turn, self._is_prompt = len(self._chat.messages), True
+        return self.render()
+
+    def render_last(self) -> RenderedChat:
+        """Its one target is the last message, an answer."""
+        self._first_turn, self._ends_with_turn = len(self._chat.messages) - 1, True
+        result = self.render()
+        if not result.targets:
+            number = len(self._chat.messages)
+            raise BadRow(f"the chat template leaves out message {number} (assistant)")
+        return result
 
     def render(self) -> RenderedChat:
-        messages = self._messages(lambda text, _index, _kind: text)
-        result = RenderedChat(self._template.render(messages, self._args))
+        messages = self._messages(_unmarked)
+        result = RenderedChat(self._template.render(messages, self._args, self._is_prompt))
         by_message: dict[int, list[Piece]] = {}
         for piece in self._locate(result.text):
             if piece.places:
@@ -78,10 +117,11 @@ class ChatRenderer:
                 self._report_omitted(piece, result)
         for index, pieces in by_message.items():
             message = self._chat.messages[index]
-            if message.role == "assistant":
+            if message.role == "assistant" and index < self._first_turn:
+                spans = []
+            elif message.role == "assistant":
                 spans = [self._turn_span(message, [piece.places[0] for piece in pieces], result)]
-                if message.trained and not message.in_prompt:
-                    result.targets += spans
+                result.targets += spans if message.is_target else []
             else:
                 spans = [(place.start, place.end) for place in pieces[0].places]
             if not message.trained:
@@ -100,7 +140,7 @@ class ChatRenderer:
             messages = self._messages(
                 lambda piece, at, kind: marks.wrap(piece, at, kind) if is_marked(at) else piece
             )
-            render = partial(self._template.render, messages, self._args)
+            render = partial(self._template.render, messages, self._args, self._is_prompt)
             return marks.pieces if marks.locate(render, roles, self._template.outlines) else None
 
         pieces = attempt(lambda _: True)
@@ -127,7 +167,7 @@ class ChatRenderer:
         key, reasoning, prefix = self._layout.reasoning_key, message.reasoning, ""
         opening, inline, content = _inline_reasoning(message.content)
         if opening or inline:
-            content = content.removeprefix(_END_THINK)
+            content = content.removeprefix(END_THINK)
             if reasoning and inline.strip() not in ("", reasoning.strip()):
                 raise BadRow(f"message {index + 1} has two different reasonings")
             if key:
@@ -136,20 +176,24 @@ class ChatRenderer:
                 # The template has no place for reasoning, so it stays where it was written.
                 reasoning = "" if inline.strip() else reasoning
                 inline = wrap(inline, index, Kind.REASONING) if inline.strip() else inline
-                prefix = opening + inline + _END_THINK
+                prefix = opening + inline + END_THINK
         elif key and content.lstrip().startswith(THINK):
             raise BadRow(f"message {index + 1} opens {THINK} and does not close it")
         if reasoning.strip():
             entry[key or "reasoning_content"] = wrap(reasoning, index, Kind.REASONING)
-        elif key and _END_THINK in content:
+        elif key and END_THINK in content:
             # Else Qwen's templates would cut the answer at a tag that it only mentions.
             entry[key] = ""
         if content.strip() or not message.tool_calls:
             content = wrap(content, index, Kind.CONTENT)
         entry["content"] = prefix + content
+        if message.tool_calls and self._layout.calls.null_content:
+            entry["content"] = None
         for call in message.tool_calls:
-            name = wrap(call.name, index, Kind.CALL)
-            function = {"name": name, "arguments": drop_undeclared_nulls(call, self._chat.tools)}
+            arguments: Any = drop_undeclared_nulls(call, self._chat.tools)
+            if self._layout.calls.arguments_as_text:
+                arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+            function = {"name": wrap(call.name, index, Kind.CALL), "arguments": arguments}
             identity = {} if call.id is None else {"id": call.id}
             entry.setdefault("tool_calls", []).append(
                 identity | {"type": "function", "function": function}
@@ -162,11 +206,13 @@ class ChatRenderer:
             f"the chat template leaves out the {piece.kind.value} of message {piece.message + 1}"
         )
         if piece.kind is Kind.REASONING:
-            result.notes.setdefault("reasoning_omitted", cause)
+            if piece.message >= self._first_turn:
+                result.notes.setdefault("reasoning_omitted", cause)
         elif piece.kind is Kind.CONTENT and message.tool_calls:
             result.notes.setdefault("text_beside_call_omitted", cause)
         else:
-            raise BadRow(f"{cause} ({message.role}); name one that prints it in data.template")
+            error = SystemOmitted if message.role == "system" else BadRow
+            raise error(f"{cause} ({message.role}); name one that prints it in data.template")
 
     def _note_content(self, index: int, spans: list[Span], result: RenderedChat) -> None:
         message, what = self._chat.messages[index], f"message {index + 1}"
@@ -204,6 +250,11 @@ class ChatRenderer:
             for token in self._special.findall(arguments):
                 start = max(start, text.find(token, start, last.after) + len(token))
         found = text.find(end_of_turn, start, last.after) if end_of_turn else -1
+        if found < 0 and message.tool_calls and self._ends_with_turn:
+            result.text += self._layout.calls.closing
+            end = len(result.text.rstrip())
+            result.ends_of_turn.update(self._special.findall(result.text, start, end)[-1:])
+            return end
         if found < 0 and message.tool_calls:
             # A call may close with a token of its own, such as Llama's <|eom_id|>.
             if not (token := self._special.search(text, start, last.after)):

@@ -1,96 +1,141 @@
-"""Streams a set of files through the encoder, and accounts for every row."""
+"""Streams sets of files through the encoder, and accounts for every row."""
 
-import random
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from prepare.encoder import Encoder, Outcome, Usage
+from prepare.choices import HoldOut, repeats
+from prepare.columns import Columns
+from prepare.encoder import Encoder, Outcome
 from prepare.errors import BadFile, BadRow, JobError, quote
 from prepare.events import Events
 from prepare.pool import Overtime, parallel_map
 from prepare.readers import read_records
 from prepare.readers.record import Record
-from prepare.rows import Tokens
+from prepare.request import Request
 from prepare.sources import Sources
 from prepare.tally import Tally
+from prepare.usage import Usage
+from prepare.version import Version
 
 _BATCH_BYTES = 256 * 2**10
 _BATCH_ROWS = 512
+_MAX_FILE_WARNINGS = 20
 
 
-class Example(NamedTuple):
-    # An index into the sources' files.
+class Row(NamedTuple):
+    # An index into the dataset's files.
     file: int
-    row: int
-    tokens: Tokens
+    outcome: Outcome
     held_out: bool
+    # How often an epoch has it.
+    times: int
 
 
 class _Batch(NamedTuple):
     file: int
     records: list[Record]
-    # The share of all the files that has been read.
-    fraction: float
+    # The share of its file that has been read.
+    share: float
 
 
 class Dataset:
-    def __init__(self, sources: Sources, encoder: Encoder, hold_out: float, seed: int) -> None:
-        self.sources, self.encoder = sources, encoder
-        self.hold_out, self.seed = hold_out, seed if hold_out else 0
-        self.kept, self.held_out, self.usage = Tally(), Tally(), Usage()
-        # Each with the index of its file.
-        self.file_warnings: list[tuple[int, str]] = []
+    """The training data or the evaluation data, with a part for each dataset of a mix."""
 
-    def examples(self, events: Events) -> Generator[Example, None, None]:
-        """Yields the examples in file order, and at their end refuses a set that is unusable."""
-        files, choices = self.sources.files, _hold_out_choices(self.hold_out, self.seed)
-        activity = "tokenising" + " the evaluation data" * (self.sources.job_field == "data.eval")
+    def __init__(self, parts: list[Sources], encoder: Encoder, request: Request) -> None:
+        self.parts, self.encoder = parts, encoder
+        self.files = [file for part in parts for file in part.files]
+        self.names = [file.name for file in self.files]
+        first, options = parts[0].selection, encoder.options
+        self._field, self._is_eval = first.job_field, first.is_eval
+        self.hold_out = 0 if first.is_eval else request.eval_fraction
+        self.eval_seed = request.eval_seed if self.hold_out else 0
+        self.seed = request.seed if any(part.selection.weight % 1 for part in parts) else 0
+        self._columns = [
+            Columns(part.selection.columns, options.ignore_columns, options.version)
+            for part in parts
+        ]
+        self.kept, self.held_out, self.usage = Tally(), Tally(), Usage()
+        # The first few, each with the index of its file, and how many there are in all.
+        self.file_warnings: list[tuple[int, str]] = []
+        self.file_warning_count = 0
+
+    def rows(self, events: Events) -> Generator[Row, None, None]:
+        """Yields the usable rows in file order, and at their end refuses a set that is unusable."""
+        activity = "tokenising" + " the evaluation data" * self._is_eval
         events.progress(activity, 0, 0.0)
+        version = self.encoder.options.version
+        hold_out = HoldOut(self.hold_out, self.eval_seed, version > Version.V1)
+        starts = list(accumulate((file.path.stat().st_size for file in self.files), initial=0))
+        for index, part in enumerate(self.parts):
+            times, usable = repeats(part.selection.weight, self.seed + index), 0
+            with closing(self._outcomes(index)) as outcomes:
+                for (file, _, share), outcome in outcomes:
+                    if outcome.examples:
+                        usable += 1
+                        yield from self._place(index, file, outcome, hold_out, times)
+                    else:
+                        self._drop(file, outcome)
+                    done = starts[file] + share * (starts[file + 1] - starts[file])
+                    fraction = min(done / (starts[-1] or 1), 0.999)
+                    events.progress(activity, self.kept.rows_read, fraction)
+                    if usable == part.selection.max_rows > 0:
+                        break
+            self._check_part(index, usable)
+        events.progress(activity, self.kept.rows_read, 1.0)
+        self._check_usable(hold_out)
+
+    def summary(self, tally: Tally) -> dict[str, Any]:
+        mixed = [part.selection.name for part in self.parts if part.selection.name]
+        return tally.summary(self.names, self.encoder.options.max_length, mixed)
+
+    def _place(
+        self, part: int, file: int, outcome: Outcome, hold_out: HoldOut, times: Iterator[int]
+    ) -> Iterator[Row]:
+        if hold_out.takes(outcome.digest):
+            self.kept.count_held_out()
+            self.held_out.count(file, outcome, part)
+            yield Row(file, outcome, True, 1)
+        elif count := next(times):
+            self.kept.count(file, outcome, part, count)
+            yield Row(file, outcome, False, count)
+        else:
+            cause = f"its dataset has the weight {self.parts[part].selection.weight:g}"
+            self.kept.count(file, Outcome(outcome.row, notes={"not_sampled": cause}))
+
+    def _outcomes(self, part: int) -> Generator[tuple[_Batch, Outcome], None, None]:
+        first, columns = sum(len(each.files) for each in self.parts[:part]), self._columns[part]
+        files = range(first, first + len(self.parts[part].files))
         results = parallel_map(
-            lambda batch: self.encoder.encode(files[batch.file], batch.records), self._batches()
+            lambda batch: self.encoder.encode(self.files[batch.file], batch.records, columns),
+            (batch for file in files for batch in self._batches(file, columns)),
         )
         try:
             with closing(results):
                 for batch, (outcomes, usage) in results:
                     self.usage.add(usage)
-                    for outcome in outcomes:
-                        if outcome.tokens is None:
-                            self._drop(batch.file, outcome)
-                        elif next(choices):
-                            self.kept.count_held_out()
-                            self.held_out.count(batch.file, outcome)
-                            yield Example(batch.file, outcome.row, outcome.tokens, True)
-                        else:
-                            self.kept.count(batch.file, outcome)
-                            yield Example(batch.file, outcome.row, outcome.tokens, False)
-                    events.progress(activity, self.kept.rows_read, min(batch.fraction, 0.999))
+                    yield from ((batch, outcome) for outcome in outcomes)
         except Overtime as overtime:
             file, records, _ = overtime.task
             raise JobError(
-                f"{files[file].name} rows {records[0].row} to {records[-1].row}: "
+                f"{self.names[file]} rows {records[0].row} to {records[-1].row}: "
                 "the chat template ran past its time limit",
                 self.encoder.template.field if self.encoder.template else "",
             ) from None
-        events.progress(activity, self.kept.rows_read, 1.0)
-        self._check_usable()
 
-    def _batches(self) -> Iterator[_Batch]:
-        sizes = [file.path.stat().st_size for file in self.sources.files]
-        total, before = sum(sizes) or 1, 0
-        for index, size in enumerate(sizes):
-            for records, share in self._batches_of(index):
-                self.encoder.preload(records[0])
-                yield _Batch(index, records, (before + share * size) / total)
-            before += size
+    def _batches(self, index: int, columns: Columns) -> Iterator[_Batch]:
+        for records, share in self._records(index, columns):
+            self.encoder.preload(records[0], columns)
+            yield _Batch(index, records, share)
 
-    def _batches_of(self, index: int) -> Iterator[tuple[list[Record], float]]:
-        file, warn = self.sources.files[index], partial(self._warn, index)
+    def _records(self, index: int, columns: Columns) -> Iterator[tuple[list[Record], float]]:
+        file, warn = self.files[index], partial(self._warn, index)
         records: list[Record] = []
         size, empty, failure = 0, True, None
         try:
-            for record, share in read_records(file, self.encoder.columns, warn):
+            for record, share in read_records(file, columns, warn):
                 records.append(record)
                 size, empty = size + record.size, False
                 if isinstance(record.content, BadRow) and self.encoder.options.bad_rows == "fail":
@@ -101,7 +146,7 @@ class Dataset:
                     records, size = [], 0
         except BadFile as error:
             where = f"{file.name} row {error.row}" if error.row else file.name
-            failure = JobError(f"{where}: {error}", self.sources.job_field)
+            failure = JobError(f"{where}: {error}", self._field)
         if records:
             yield records, 1.0
         if failure:
@@ -110,7 +155,9 @@ class Dataset:
             warn("the file has no rows")
 
     def _warn(self, file: int, warning: str) -> None:
-        self.file_warnings.append((file, warning))
+        self.file_warning_count += 1
+        if len(self.file_warnings) < _MAX_FILE_WARNINGS:
+            self.file_warnings.append((file, warning))
 
     def _drop(self, file: int, outcome: Outcome) -> None:
         options = self.encoder.options
@@ -122,43 +169,33 @@ class Dataset:
         else:
             self.kept.count(file, outcome)
             return
-        where = f"{self.sources.files[file].name} row {outcome.row}"
-        raise JobError(f"{where}: {cause}{advice}", self.sources.job_field)
+        raise JobError(f"{self.names[file]} row {outcome.row}: {cause}{advice}", self._field)
 
-    def _check_usable(self) -> None:
-        job_field, names = self.sources.job_field, [file.name for file in self.sources.files]
+    def _check_part(self, index: int, usable: int) -> None:
+        selection = self.parts[index].selection
+        if self._field == "data.mix" and not self.kept.part(index)["rows_kept"]:
+            cause = f"{usable} usable rows, of which none is left to train on"
+            raise JobError(f"data.mix: {quote(selection.name)} has {cause}", "data.mix")
+
+    def _check_usable(self, hold_out: HoldOut) -> None:
         if not self.kept.rows_read:
-            raise JobError(f"{job_field} has no rows: {names[0]} is empty", job_field)
+            raise JobError(f"{self._field} has no rows: {self.names[0]} is empty", self._field)
         usable = self.kept.rows_kept + self.held_out.rows_kept
         if not usable:
-            raise JobError(
-                f"{job_field} has no row with targets to learn: {self.kept.explain_drops(names)}",
-                job_field,
-            )
+            drops = self.kept.explain_drops(self.names)
+            raise JobError(f"{self._field} has no row with targets to learn: {drops}", self._field)
         if self.hold_out and not (self.kept.rows_kept and self.held_out.rows_kept):
             side = "evaluation" if self.kept.rows_kept else "training"
             raise JobError(
                 f"data.eval_fraction of {self.hold_out:g} leaves none of the {usable} examples "
-                f"for {side}",
+                f"for {side}; identical rows count as one",
                 "data.eval_fraction",
             )
-        if job_field == "data.train":
-            for name in sorted(
-                set(self.encoder.columns.mapping.values()) - self.usage.mapped_columns
-            ):
-                raise JobError(
-                    f"data.columns names {quote(name)}, which no row has", "data.columns"
-                )
-
-
-def _hold_out_choices(fraction: float, seed: int) -> Iterator[bool]:
-    """Picks one example from each run of about 1 / fraction, so the share is exact at any size."""
-    while not fraction:
-        yield False
-    generator, start, runs = random.Random(seed), 0, 0
-    while True:
-        runs += 1
-        end = round(min(runs / fraction, 2**62))
-        chosen = start + int(generator.random() * (end - start))
-        yield from (index == chosen for index in range(start, end))
-        start = end
+        if hold_out.copies_held_out:
+            self.usage.warnings.add(
+                f"{hold_out.copies_held_out:,} rows are identical to a row that is held out, "
+                "so they are held out too"
+            )
+        mapped = {name for columns in self._columns for name in columns.mapping.values()}
+        for name in sorted(() if self._is_eval else mapped - self.usage.mapped_columns):
+            raise JobError(f"data.columns names {quote(name)}, which no row has", "data.columns")

@@ -1,28 +1,39 @@
 """Turns records into examples. This is the work that is spread over the cores."""
 
-import struct
+import hashlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from prepare.columns import Columns
-from prepare.errors import BadRow, JobError, quote, suggest
+from prepare.columns import READ_BY, Columns
+from prepare.errors import BadRow, JobError, quote
+from prepare.flags import ROW_FLAGS, read_row_flags
+from prepare.lengths import fit
+from prepare.messages import MessageReader
 from prepare.model import FIELD, Model
 from prepare.readers.record import Record
 from prepare.request import RowOptions
-from prepare.rows import IGNORED, Chat, Tokens, read_chat, read_tokens
+from prepare.rows import Chat, read_chat, unformat
+from prepare.shards import DIGEST_BYTES
 from prepare.sources import DataFile
 from prepare.template_source import TemplateSource
-from prepare.tools import read_tools
+from prepare.token_rows import IGNORED, Tokens, read_tokens
+from prepare.unread import check_unread, unread_names
+from prepare.usage import Usage
 from prepare.values import as_text, fields_of
+from prepare.version import Version
 
 if TYPE_CHECKING:
-    from prepare.template import ChatTemplate
-    from prepare.tokenizer import Span, TextTokenizer
+    from prepare.chat import RenderedChat
+    from prepare.chat_encoder import ChatEncoder
+    from prepare.tokenizer import TextTokenizer
+
+# Tokenises a row that has been read and rendered.
+_Finish = Callable[[], list[Tokens]]
 
 
 @dataclass
@@ -30,42 +41,15 @@ class Outcome:
     """What became of one row."""
 
     row: int
-    # None if the row is dropped. It then has exactly one note.
-    tokens: Tokens | None = None
+    # Empty if the row is dropped. It then has exactly one note.
+    examples: list[Tokens] = field(default_factory=list)
     targets: int = 0
+    # The same for rows that give the same tokens.
+    digest: bytes = b""
     # Causes by reason.
     notes: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class Usage:
-    """What the rows needed, which decides the export's overlay and what `plan` shows."""
-
-    templated: bool = False
-    thinking_off: bool = False
-    # The tokenizer's EOS, and the ids that end a trained turn.
-    stop_ids: set[int] = field(default_factory=set)
-    mapped_columns: set[str] = field(default_factory=set)
-    warnings: set[str] = field(default_factory=set)
-
-    def add(self, other: "Usage") -> None:
-        self.templated |= other.templated
-        self.thinking_off |= other.thinking_off
-        self.stop_ids.update(other.stop_ids)
-        self.mapped_columns.update(other.mapped_columns)
-        self.warnings.update(other.warnings)
-
-
-class _Draft(NamedTuple):
-    """A text that is ready for the tokenizer."""
-
-    text: str
-    targets: list["Span"]
-    excluded: list["Span"]
-    # Where special tokens stay text.
-    literal: list["Span"]
-    # True if no template has given it its BOS and EOS.
-    is_plain: bool = False
+    # Whether an example that is too long is cut into pieces.
+    is_split: bool = False
 
 
 @contextmanager
@@ -75,7 +59,7 @@ def _blamed_on(file: DataFile, outcome: Outcome) -> Iterator[None]:
     except BadRow as error:
         outcome.notes = {"bad_row": str(error)}
     except JobError as error:
-        if error.field == "data.template_args":
+        if error.field in ("data.template_args", "model.new_tokens"):
             raise
         raise JobError(f"{file.name} row {outcome.row}: {error}", error.field) from None
 
@@ -85,54 +69,125 @@ class Encoder:
 
     def __init__(self, model: Model, template: TemplateSource | None, options: RowOptions) -> None:
         self.model, self.template, self.options = model, template, options
-        self.columns = Columns(options.columns)
-        self._vocab_size: int = model.setting("vocab_size")
-        # One date for every row, and for both renderings of each.
+        self._is_v1 = options.version is Version.V1
+        # One date for every row, and for all renderings of each.
         self._now = datetime.now()
-        self._compiled: dict[str, ChatTemplate] = {}
         self._usage = Usage()
+        self.adds_tokens = bool(options.new_tokens or (template and template.special_tokens))
 
     @cached_property
     def tokenizer(self) -> "TextTokenizer":
         from prepare.tokenizer import TextTokenizer
 
-        return TextTokenizer(self.model)
+        special = self.template.special_tokens if self.template else ()
+        return TextTokenizer(self.model, self.options.version, special, self.options.new_tokens)
 
-    def preload(self, record: Record) -> None:
+    @cached_property
+    def _vocab_size(self) -> int:
+        added = self.tokenizer.new_ids if self.adds_tokens else []
+        return int(max([self.model.setting("vocab_size"), *(id_ + 1 for id_ in added)]))
+
+    def preload(self, record: Record, columns: Columns) -> None:
         """Loads the tokenizer if this record needs it, so that forked workers share one copy."""
         try:
-            fields = self.columns.rename(fields_of(record.value(), "the row"))
-            if self.columns.form_of(fields) != "input_ids":
+            if columns.form_of(columns.rename(self._fields(record))) != "input_ids":
                 _ = self.tokenizer
         except BadRow:
             pass
 
-    def encode(self, file: DataFile, records: list[Record]) -> tuple[list[Outcome], Usage]:
+    def encode(
+        self, file: DataFile, records: list[Record], columns: Columns
+    ) -> tuple[list[Outcome], Usage]:
         self._usage = Usage()
         outcomes = [Outcome(record.row) for record in records]
         # Two passes, since Jinja and the tokenizer evict each other from the processor's caches.
-        drafts: list[tuple[Outcome, Tokens | _Draft]] = []
+        drafts: list[tuple[Outcome, _Finish]] = []
         for record, outcome in zip(records, outcomes, strict=True):
             with _blamed_on(file, outcome):
-                drafts.append((outcome, self._draft(record, outcome.notes)))
-        for outcome, draft in drafts:
+                if finish := self._draft(record, columns, outcome):
+                    drafts.append((outcome, finish))
+        for outcome, finish in drafts:
             with _blamed_on(file, outcome):
-                self._fit(draft if isinstance(draft, Tokens) else self._tokenise(draft), outcome)
+                self._keep(finish(), outcome)
         return outcomes, self._usage
 
-    def _draft(self, record: Record, notes: dict[str, str]) -> Tokens | _Draft:
-        written = fields_of(record.value(), "the row")
-        self._usage.mapped_columns.update(written.keys() & self.columns.mapping.values())
-        fields = self.columns.rename(written)
-        form = self.columns.form_of(fields)
+    def _keep(self, examples: list[Tokens], outcome: Outcome) -> None:
+        outcome.examples, outcome.targets = fit(
+            examples, self.options, outcome.is_split, outcome.notes
+        )
+        digest = hashlib.sha256()
+        for example in outcome.examples:
+            digest.update(example.ids)
+            if self.options.new_tokens:
+                self._usage.new_ids_used |= self.tokenizer.asked_ids.intersection(example.ids)
+        outcome.digest = digest.digest()[:DIGEST_BYTES]
+
+    def _fields(self, record: Record) -> dict[str, Any]:
+        value = record.value()
+        if isinstance(value, list) and not self._is_v1:
+            return {"messages": value}
+        return fields_of(value, "the row")
+
+    def _draft(self, record: Record, columns: Columns, outcome: Outcome) -> _Finish | None:
+        written = self._fields(record)
+        self._usage.mapped_columns.update(written.keys() & columns.mapping.values())
+        fields = written if record.is_document else columns.rename(written)
+        form, unread = columns.form_of(fields), {}
+        if not self._is_v1 and not READ_BY[form].issuperset(fields):
+            unread = {name: fields[name] for name in unread_names(fields, READ_BY[form])}
+            if not self._obey_flags(unread, form, outcome.notes):
+                return None
+        if form not in ("text", "input_ids"):
+            reader = MessageReader(self.options.version, columns.ignored)
+            chat = read_chat(form, fields, reader)
+            self._account_for_chat(chat, form, fields, unread, reader)
+            return self._draft_chat(chat, reader, outcome.notes)
+        self._usage.unread_columns.update(unread)
+        # Nobody picks the length of a text file, so losing its end is never what is meant.
+        splits = ("split", "truncate") if record.is_document else ("split",)
+        outcome.is_split = self.options.too_long in splits
         if form == "text":
-            return self._draft_text("", as_text(fields["text"], "text"))
-        if form != "input_ids":
-            return self._draft_chat(read_chat(form, fields), notes)
-        tokens = read_tokens(fields, notes)
-        self._check_range("input_ids", tokens.ids)
-        self._check_range("labels", tokens.labels)
-        return tokens
+            text = as_text(fields["text"], "text")
+            check_unread(unread, form, [text], "column")
+            return self._draft_text("", text)
+        check_unread(unread, form, [], "column")
+        examples = read_tokens(fields, outcome.notes, self.options.version)
+        if len(examples) > 1:
+            outcome.notes["unpacked"] = f"it packs {len(examples)} examples"
+        for tokens in examples:
+            self._check_range("input_ids", tokens.ids)
+            self._check_range("labels", tokens.labels)
+            # A piece of an answer would be trained without its question.
+            outcome.is_split = outcome.is_split and IGNORED not in tokens.labels[1:]
+        return lambda: examples
+
+    def _obey_flags(self, unread: dict[str, Any], form: str, notes: dict[str, str]) -> bool:
+        """Takes the row's marks out of `unread`, and returns whether the row is to be trained."""
+        if ROW_FLAGS.isdisjoint(unread):
+            return True
+        for name, is_on in read_row_flags(unread, form not in ("text", "input_ids")).items():
+            value = unread.pop(name)
+            if not is_on:
+                notes["marked_off"] = f"its {name} is {quote(value)}"
+                return False
+        return True
+
+    def _account_for_chat(
+        self,
+        chat: Chat,
+        form: str,
+        fields: dict[str, Any],
+        unread: dict[str, Any],
+        reader: MessageReader,
+    ) -> None:
+        if isinstance(system := fields.get("system"), str) and not self._is_v1:
+            unread |= {} if system.strip() in chat.messages[0].content else {"system": system}
+        if unread or reader.unread:
+            self._usage.unread_columns.update(unread)
+            self._usage.unread_keys.update(reader.unread)
+            texts = [message.content for message in chat.messages]
+            check_unread(unread, form, texts, "column")
+            check_unread(reader.unread, form, texts, "message key")
 
     def _check_range(self, what: str, ids: "array[int]") -> None:
         values = set(ids) - {IGNORED} if what == "labels" else ids
@@ -143,36 +198,32 @@ class Encoder:
                     f"outside the model's vocabulary of {self._vocab_size}"
                 )
 
-    def _draft_text(self, prompt: str, text: str) -> _Draft:
+    def _checked(self, examples: list[Tokens]) -> list[Tokens]:
+        self._usage.misnamed_tokenizer = self.tokenizer.is_misnamed
+        if self.tokenizer.size > self._vocab_size:
+            for tokens in examples:
+                self._check_range("the tokenised text", tokens.ids)
+        return examples
+
+    def _draft_text(self, prompt: str, text: str) -> _Finish:
         if not text.strip():
             raise BadRow("the text to learn is empty")
+        return partial(self._tokenise_text, prompt, text)
+
+    def _tokenise_text(self, prompt: str, text: str) -> list[Tokens]:
+        from prepare.drafts import Draft, tokenise
+
         literal = [(0, len(prompt))] if self.tokenizer.special_pattern.search(prompt) else []
         target = (0 if self.options.loss_on_all else len(prompt), len(prompt + text))
-        return _Draft(prompt + text, [target], [], literal, is_plain=True)
-
-    def _tokenise(self, draft: _Draft) -> Tokens:
-        ids, parts = self.tokenizer.encode(
-            draft.text, draft.targets + draft.excluded, draft.literal
-        )
-        ignored = array("i", [IGNORED]) * len(ids)
-        # Packing is several times faster than array's own conversion of a list.
-        tokens = Tokens(array("i", struct.pack(f"{len(ids)}i", *ids)), ignored[:])
-        for at, part in enumerate(parts):
-            tokens.labels[part] = (tokens.ids if at < len(draft.targets) else ignored)[part]
-        if draft.is_plain:
-            self._add_missing_ends(draft.text, tokens)
-        if self.tokenizer.size > self._vocab_size:
-            self._check_range("the tokenised text", tokens.ids)
-        return tokens
-
-    def _add_missing_ends(self, text: str, tokens: Tokens) -> None:
+        tokens = tokenise(Draft(prompt + text, [target], [], literal), self.tokenizer)
         prefix = array("i", self.tokenizer.text_prefix)
         if tokens.ids[: len(prefix)] != prefix:
             tokens.ids[:0], tokens.labels[:0] = prefix, array("i", [IGNORED] * len(prefix))
         self._usage.stop_ids.add(self._eos_id)
-        if not text.rstrip().endswith(self.tokenizer.decode([self._eos_id])):
+        if not (prompt + text).rstrip().endswith(self.tokenizer.decode([self._eos_id])):
             tokens.ids.append(self._eos_id)
             tokens.labels.append(self._eos_id)
+        return self._checked([tokens])
 
     @cached_property
     def _eos_id(self) -> int:
@@ -183,92 +234,36 @@ class Encoder:
             raise JobError(f"{self.model.source} names no eos_token to end a text with", FIELD)
         return eos
 
-    def _draft_chat(self, chat: Chat, notes: dict[str, str]) -> _Draft:
+    @cached_property
+    def _chats(self) -> "ChatEncoder":
+        from prepare.chat_encoder import ChatEncoder
+
         if not self.template:
-            if chat.is_pair:
-                return self._draft_text(*(message.content for message in chat.messages))
             raise JobError(
-                f"{self.model.source} has no chat template; name a Jinja file in data.template",
+                f"{self.model.source} has no chat template; "
+                "set data.template to chatml, llama3 or a Jinja file",
                 "data.template",
             )
-        from prepare.chat import ChatRenderer
-        from prepare.sandbox import TemplateFault
+        return ChatEncoder(self.model, self.template, self.options, self.tokenizer, self._now)
 
-        try:
-            chat.tools = chat.tools or read_tools(self.options.template_args.get("tools"))
-            template = self._compile(self.template, bool(chat.tools))
-            args = self._arguments(chat, template, notes)
-            rendered = ChatRenderer(chat, args, template, self.tokenizer).render()
-        except TemplateFault as fault:
-            raise JobError(
-                f"the chat template of {self.template.name} {fault}", self.template.field
-            ) from None
-        notes.update(rendered.notes)
-        self._note_stops(rendered.ends_of_turn if rendered.targets else None)
-        targets = [(0, len(rendered.text))] if self.options.loss_on_all else rendered.targets
-        return _Draft(rendered.text, targets, rendered.unweighted, rendered.literal)
+    def _draft_chat(self, chat: Chat, reader: MessageReader, notes: dict[str, str]) -> _Finish:
+        if not self.template and chat.is_pair:
+            return self._draft_text(*(message.content for message in chat.messages))
+        if not self._is_v1:
+            unformat(chat, reader, notes)
+        return partial(self._tokenise_chat, self._chats.render(chat, notes, self._usage), notes)
 
-    def _compile(self, source: TemplateSource, has_tools: bool) -> "ChatTemplate":
-        from prepare.template import ChatTemplate
+    def _tokenise_chat(self, rendered: list["RenderedChat"], notes: dict[str, str]) -> list[Tokens]:
+        from prepare.drafts import Draft, tokenise, tokenise_as_served
 
-        if not self._compiled:
-            for text in filter(None, (source.text, source.text_for_tools)):
-                self._compiled[text] = ChatTemplate(text, self.tokenizer, self._now)
-            read = set().union(*(template.arguments for template in self._compiled.values()))
-            for name in sorted(self.options.template_args.keys() - read):
-                raise JobError(
-                    f"data.template_args: the chat template never reads {quote(name)}; "
-                    + suggest(name, read, "remove it"),
-                    "data.template_args",
-                )
-        return self._compiled[(has_tools and source.text_for_tools) or source.text]
-
-    def _arguments(
-        self, chat: Chat, template: "ChatTemplate", notes: dict[str, str]
-    ) -> dict[str, Any]:
-        from prepare.chat import has_reasoning
-
-        for name in sorted(chat.template_args.keys() - template.arguments):
-            notes["template_arg_unused"] = f"the chat template never reads {quote(name)}"
-        args = self.options.template_args | chat.template_args
-        if "enable_thinking" in template.arguments - args.keys() and not has_reasoning(chat):
-            args["enable_thinking"] = False
-            self._usage.thinking_off = True
-        if chat.tools:
-            args["tools"] = chat.tools
-            if "tools" not in template.arguments:
-                notes["tools_omitted"] = "the chat template leaves out the row's tools"
-        return args
-
-    def _note_stops(self, ends_of_turn: set[str] | None) -> None:
-        self._usage.templated = True
-        if ends_of_turn is None:
-            return
-        ids = {self.tokenizer.id_of(token) for token in ends_of_turn}
-        eos = self.tokenizer.id_of(self.tokenizer.named.get("eos_token", ""))
-        self._usage.stop_ids.update(id_ for id_ in (*ids, eos) if id_ is not None)
-        if None in ids or not ids:
-            self._usage.warnings.add(
-                "the chat template does not end an answer with a single token, "
-                "so the trained model will have no token to stop on"
-            )
-
-    def _fit(self, tokens: Tokens, outcome: Outcome) -> None:
-        """Applies max_length, and keeps the example if it has something to learn."""
-        length, limit = len(tokens.ids), self.options.max_length
-        cause = "it has nothing to learn: no token after the first is a target"
-        if length > limit:
-            cause = f"it has {length} tokens and max_length is {limit}"
-            if self.options.too_long != "truncate":
-                outcome.notes = {"too_long": cause}
-                return
-            del tokens.ids[limit:], tokens.labels[limit:]
-            outcome.notes["truncated"] = cause
-            cause += ", which leaves no target"
-        if length:
-            tokens.labels[0] = IGNORED
-        outcome.targets = len(tokens.labels) - tokens.labels.count(IGNORED)
-        if outcome.targets:
-            outcome.tokens = tokens
-        else:
-            outcome.notes = {"no_targets": cause}
+        examples = []
+        for each in rendered:
+            targets = [(0, len(each.text))] if self.options.loss_on_all else each.targets
+            draft = Draft(each.text, targets, each.unweighted, each.literal)
+            if self._chats.is_served:
+                examples += tokenise_as_served(draft, self.tokenizer)
+            else:
+                examples.append(tokenise(draft, self.tokenizer))
+        if len(examples) > 1:
+            notes["turns_apart"] = f"its answers need {len(examples)} examples"
+        return self._checked(examples)

@@ -14,7 +14,15 @@ class JobError(Exception):
 
 
 class HostError(Exception):
-    """This host or the hub failed, and another try may succeed."""
+    """This host is at fault, and the job may succeed on another."""
+
+
+class PassingError(Exception):
+    """Neither the job nor this host is at fault, and a later try may succeed."""
+
+
+class ProcessError(Exception):
+    """A process failed, and nothing shows whether the job or this host is at fault."""
 
 
 class BadRow(Exception):
@@ -40,6 +48,11 @@ def quote(value: object) -> str:
     """A user's value as it appears in a message: on one line, and short."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    quoted = [quote(name) for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" * (len(quoted) > most))
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str) -> str:

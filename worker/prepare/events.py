@@ -1,6 +1,7 @@
 """Writes PrepareEvents as protobuf JSON."""
 
 import json
+import re
 import signal
 import time
 from typing import Any, BinaryIO
@@ -8,6 +9,24 @@ from typing import Any, BinaryIO
 from prepare.errors import Cancelled
 
 _SECONDS_BETWEEN_PROGRESS = 0.25
+_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_WARNINGS = 50
+# What a terminal would obey, and what reorders the text around it.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(message: str) -> str:
+    """A message as one line of bounded length, whatever names and values it quotes."""
+    if len(message) > _MAX_MESSAGE_CHARACTERS:
+        half = _MAX_MESSAGE_CHARACTERS // 2
+        message = f"{message[:half]}...{message[-half:]}"
+    return _CONTROL.sub(lambda code: code[0].encode("unicode_escape").decode(), message)
+
+
+def bounded(warnings: list[str]) -> list[str]:
+    distinct = list(dict.fromkeys(warnings))
+    rest = len(distinct) - _MAX_WARNINGS
+    return [*map(printable, distinct[:_MAX_WARNINGS]), *[f"{rest:,} more warnings"] * (rest > 0)]
 
 
 class Events:
@@ -37,4 +56,4 @@ class Events:
         self.send("progress", body)
 
     def failure(self, kind: str, message: str, field: str = "") -> None:
-        self.send("failure", {"message": message, "kind": kind, "field": field})
+        self.send("failure", {"message": printable(message), "kind": kind, "field": field})

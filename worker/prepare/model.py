@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prepare.access import check_relative
 from prepare.errors import JobError, quote
 from prepare.events import Events
 from prepare.request import Request
@@ -37,12 +38,19 @@ class Model:
         """The object in one of the model's files, which is empty if the file is absent."""
         return _read_json(self.folder / name) if (self.folder / name).exists() else {}
 
+    def stop_ids(self) -> list[int]:
+        """The ids at which the source ends what it generates."""
+        ids: list[Any] = []
+        generation = self.read_json("generation_config.json")
+        for given in (generation.get("eos_token_id"), self.setting("eos_token_id")):
+            ids += given if isinstance(given, list) else [given]
+        return list(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int)))
+
     def indexed_weights(self) -> list[str]:
         """The files that the safetensors index names, none of which may lead out of the folder."""
         files = sorted(set(map(str, self.read_json(_INDEX).get("weight_map", {}).values())))
         for file in files:
-            if file.startswith("/") or ".." in Path(file).parts:
-                raise JobError(f"{self.source}: {_INDEX} names {file}, outside the folder", FIELD)
+            check_relative(file.removeprefix("./"), f"{self.source}: a file in {_INDEX}", FIELD)
         return files
 
     def download_weights(self, events: Events) -> None:
@@ -61,6 +69,10 @@ def resolve_model(request: Request, events: Events) -> Model:
     request.access.check_tree(folder, FIELD)
     if not folder.is_dir():
         raise JobError(f"{source} is not a folder; give a model's folder or hub id", FIELD)
+    for path in [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]:
+        # Reading a pipe or a device may never end.
+        if path.exists() and not (path.is_file() or path.is_dir() or path.name.startswith(".")):
+            raise JobError(f"{path} is not a regular file; remove it", FIELD)
     if not (folder / "config.json").is_file():
         raise JobError(f"{source} has no config.json; give a model in Hugging Face form", FIELD)
     model = _checked(Model(source, folder, _read_json(folder / "config.json"), None))
@@ -110,7 +122,7 @@ def _checked(model: Model) -> Model:
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (ValueError, PermissionError) as error:
+    except (ValueError, RecursionError, PermissionError, IsADirectoryError) as error:
         raise JobError(f"{path} cannot be read as JSON: {error}", FIELD) from error
     if not isinstance(value, dict):
         raise JobError(f"{path} does not hold a JSON object", FIELD)

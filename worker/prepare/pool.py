@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
-from prepare.errors import HostError, JobError
+from prepare.errors import JobError, ProcessError
 
 # Ends a worker whose template cannot be interrupted.
 OVERTIME_SIGNAL = signal.SIGPROF
@@ -84,7 +84,7 @@ def _receive(pipe: Connection, task: Any, workers: dict[Connection, int]) -> Any
         if status == -OVERTIME_SIGNAL:
             return Overtime(task)
         how = signal.Signals(-status).name if status < 0 else f"status {status}"
-        return HostError(f"a tokenising process ended with {how}")
+        return ProcessError(f"a tokenising process ended with {how}")
     return result if isinstance(result, Exception) else (task, result)
 
 
@@ -110,7 +110,7 @@ def _work(function: Callable[[Any], Any], pipe: Connection, parent: int) -> NoRe
             task = pipe.recv()
             try:
                 pipe.send(function(task))
-            except JobError as error:
+            except (JobError, OSError) as error:
                 pipe.send(error)
     except Exception:
         traceback.print_exc()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any
 from prepare import shards
 from prepare.cache import ensure_entry
 from prepare.dataset import Dataset
-from prepare.encoder import Usage
-from prepare.errors import HostError
+from prepare.errors import PassingError
 from prepare.events import Events
 from prepare.tally import Tally
+from prepare.usage import Usage
 
 _MODEL_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _MODEL_SETTINGS = ("model_type", "vocab_size", "eos_token_id", "tokenizer_class")
@@ -28,26 +29,26 @@ def prepare_shards(dataset: Dataset, cache_dir: Path, events: Events) -> list[di
     stamps = _stamps(dataset)
     entry = cache_dir / "shards" / _cache_key(dataset, events)
 
+    def is_intact(folder: Path) -> bool:
+        report = _reporter(events, "checking the cached tokens")
+        return all(shards.is_intact(folder / part, report) for part in parts)
+
     def build(folder: Path) -> None:
         _write(dataset, [folder / part for part in parts], events)
-        for file, before, after in zip(
-            dataset.sources.files, stamps, _stamps(dataset), strict=True
-        ):
+        for name, before, after in zip(dataset.names, stamps, _stamps(dataset), strict=True):
             if before != after:
-                raise HostError(f"{file.name} changed while it was being read; try again")
+                raise PassingError(f"{name} changed while it was being read; try again")
 
-    ensure_entry(entry, lambda e: all(shards.is_intact(e / part) for part in parts), build, events)
+    ensure_entry(entry, is_intact, build, events)
     manifests = [shards.read_manifest(entry / part) for part in parts]
+    dataset.kept = Tally(**manifests[0]["tally"])
     dataset.usage.add(Usage(**manifests[0]["usage"]))
-    dataset.file_warnings = manifests[0]["file_warnings"]
-    names = [file.name for file in dataset.sources.files]
+    dataset.file_warnings, dataset.file_warning_count = manifests[0]["file_warnings"]
     return [
         {
             "dir": str(entry / part),
             "fingerprint": manifest["fingerprint"],
-            "summary": Tally(**manifest["tally"]).summary(
-                names, dataset.encoder.options.max_length
-            ),
+            "summary": dataset.summary(Tally(**manifest["tally"])),
         }
         for part, manifest in zip(parts, manifests, strict=True)
     ]
@@ -56,36 +57,63 @@ def prepare_shards(dataset: Dataset, cache_dir: Path, events: Events) -> list[di
 def _write(dataset: Dataset, folders: list[Path], events: Events) -> None:
     with ExitStack() as stack:
         writers = [stack.enter_context(shards.ShardWriter(folder)) for folder in folders]
-        for example in stack.enter_context(closing(dataset.examples(events))):
-            writers[example.held_out].add(example.tokens)
-        usage = asdict(dataset.usage)
+        for row in stack.enter_context(closing(dataset.rows(events))):
+            writers[row.held_out].add_row(row.outcome.digest)
+            for tokens in row.outcome.examples * row.times:
+                writers[row.held_out].add(tokens)
+        shared = {
+            "usage": asdict(dataset.usage),
+            "file_warnings": [dataset.file_warnings, dataset.file_warning_count],
+        }
         for writer, tally in zip(writers, (dataset.kept, dataset.held_out), strict=False):
-            writer.finish(
-                {"tally": asdict(tally), "usage": usage, "file_warnings": dataset.file_warnings}
-            )
+            writer.finish({"tally": asdict(tally), **shared})
 
 
 def _stamps(dataset: Dataset) -> list[tuple[int, int, int]]:
-    stats = (file.path.stat() for file in dataset.sources.files)
+    stats = (file.path.stat() for file in dataset.files)
     return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+def _reporter(events: Events, activity: str) -> Callable[[int], None]:
+    """Reports the bytes that it is given, so that a long read does not look like a hang."""
+    total = 0
+
+    def report(size: int) -> None:
+        nonlocal total
+        total += size
+        events.progress(activity + f", {total >> 30} GiB" * (total >= 2**30))
+
+    return report
 
 
 def _cache_key(dataset: Dataset, events: Events) -> str:
     """Covers all that decides the tokens, this package's code included, and no path."""
-    encoder, files = dataset.encoder, dataset.sources.files
-    model, template = encoder.model, encoder.template
+    model, template = dataset.encoder.model, dataset.encoder.template
+    total, done = sum(file.path.stat().st_size + 1 for file in dataset.files), 0
+
+    def report(size: int) -> None:
+        nonlocal done
+        done += size
+        events.progress("hashing the data", fraction=min(done / total, 0.999))
+
     data = []
-    for done, file in enumerate(files):
-        events.progress("hashing the data", fraction=done / len(files))
-        data.append([file.suffix, shards.hash_file(file.path).hex()])
+    for file in dataset.files:
+        report(1)
+        data.append([file.suffix, shards.hash_file(file.path, report).hex()])
     model_files = [model.folder / name for name in _MODEL_FILES]
     inputs = {
         "code": [shards.hash_file(p).hex() for p in sorted(Path(__file__).parent.rglob("*.py"))],
         "data": data,
+        "parts": [
+            [len(part.files), sorted(s.columns.items()), s.weight, s.max_rows]
+            for part in dataset.parts
+            for s in [part.selection]
+        ],
         "tokenizer": [path.is_file() and shards.hash_file(path).hex() for path in model_files],
         "model": [model.repo and model.source, *map(model.setting, _MODEL_SETTINGS)],
-        "template": template and [template.text, template.text_for_tools],
-        "options": asdict(encoder.options),
-        "hold_out": [dataset.hold_out, dataset.seed],
+        "stops": model.stop_ids(),
+        "template": template and [template.text, template.text_for_tools, template.special_tokens],
+        "options": asdict(dataset.encoder.options),
+        "choices": [dataset.hold_out, dataset.eval_seed, dataset.seed],
     }
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]

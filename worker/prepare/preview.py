@@ -7,23 +7,24 @@ from typing import Any
 from prepare.dataset import Dataset
 from prepare.encoder import Encoder
 from prepare.events import Events
-from prepare.rows import IGNORED, Tokens
+from prepare.token_rows import IGNORED, Tokens
 
 
 def preview(dataset: Dataset, rows: int, events: Events) -> dict[str, Any]:
     """Returns a PreparedData that has only the summary of the rows that were read."""
-    names = [file.name for file in dataset.sources.files]
-    with closing(dataset.examples(events)) as examples:
-        for example in islice((each for each in examples if not each.held_out), rows or None):
+    with closing(dataset.rows(events)) as all_rows:
+        trained = (row for row in all_rows if not row.held_out)
+        examples = ((row, tokens) for row in trained for tokens in row.outcome.examples * row.times)
+        for row, tokens in islice(examples, rows or None):
             body = {
-                "file": names[example.file],
-                "row": str(example.row),
-                "input_ids": example.tokens.ids.tolist(),
-                "labels": example.tokens.labels.tolist(),
-                "spans": _spans(example.tokens, dataset.encoder),
+                "file": dataset.names[row.file],
+                "row": str(row.outcome.row),
+                "input_ids": tokens.ids.tolist(),
+                "labels": tokens.labels.tolist(),
+                "spans": _spans(tokens, dataset.encoder),
             }
             events.send("example", body)
-    return {"summary": dataset.kept.summary(names, dataset.encoder.options.max_length)}
+    return {"summary": dataset.summary(dataset.kept)}
 
 
 def _spans(tokens: Tokens, encoder: Encoder) -> list[dict[str, Any]]:

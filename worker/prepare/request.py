@@ -7,18 +7,36 @@ from typing import Any
 
 from prepare.access import Access
 from prepare.errors import HostError, JobError
+from prepare.version import Version, version_for
 
 
 @dataclass(frozen=True)
 class RowOptions:
     """The job's fields that decide what becomes of a row."""
 
+    version: Version
     loss_on_all: bool
+    turns: str
     max_length: int
     too_long: str
     bad_rows: str
     template_args: dict[str, Any]
+    ignore_columns: list[str]
+    new_tokens: list[str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows that the job takes from some files: data.train, data.eval or one of data.mix."""
+
+    job_field: str
+    entries: list[str]
+    split: str
     columns: dict[str, str]
+    is_eval: bool = False
+    name: str = ""
+    weight: float = 1
+    max_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -26,15 +44,19 @@ class Request:
     model_source: str
     model_revision: str
     random_init: bool
-    train: list[str]
-    eval: list[str]
+    lora: bool
+    train: list[Selection]
+    eval: list[Selection]
     eval_fraction: float
+    eval_seed: int
     seed: int
     template: str
     options: RowOptions
+    output_dir: str
     cache_dir: Path
     # None: no preview. 0: all rows.
     preview_rows: int | None
+    model_only: bool
     access: Access
 
 
@@ -45,36 +67,74 @@ def parse_request(text: bytes) -> Request:
         raise HostError(f"the request is not JSON: {error}") from error
     spec = message.get("spec", {})
     model, data, training = (spec.get(name, {}) for name in ("model", "data", "training"))
-    preview = message.get("preview")
+    preview, access = message.get("preview"), Access(message.get("allowed_roots", []))
+    output_dir, seed = spec.get("output", {}).get("dir", ""), int(training.get("seed", 0))
+    train = _training_selections(data)
     request = Request(
         model_source=model.get("source", ""),
         model_revision=model.get("revision") or "main",
         random_init=model.get("random_init", False),
-        train=data.get("train", []),
-        eval=data.get("eval", []),
+        lora="lora" in spec or bool(model.get("adapter")),
+        train=train,
+        eval=_evaluation_selections(data, train),
         eval_fraction=float(data.get("eval_fraction", 0)),
-        seed=int(training.get("seed", 0)),
+        eval_seed=int(data.get("eval_seed", seed)),
+        seed=seed,
         template=data.get("template", ""),
         options=RowOptions(
+            version=version_for(output_dir, access),
             loss_on_all=_enum(data, "loss_on", "assistant", "all") == "all",
+            turns=_enum(data, "turns", "served", "together"),
             max_length=int(data.get("max_length") or training.get("tokens_per_micro_batch", 8192)),
-            too_long=_enum(data, "too_long", "truncate", "drop", "fail"),
+            too_long=_enum(data, "too_long", "truncate", "drop", "fail", "split"),
             bad_rows=_enum(data, "bad_rows", "fail", "drop"),
             template_args=_restore_integers(data.get("template_args", {})),
-            columns=dict(sorted(data.get("columns", {}).items())),
+            ignore_columns=sorted(data.get("ignore_columns", [])),
+            new_tokens=model.get("new_tokens", []),
         ),
+        output_dir=output_dir,
         cache_dir=Path(message.get("cache_dir", "")).absolute(),
         preview_rows=None if preview is None else int(preview.get("rows", 0)),
-        access=Access(message.get("allowed_roots", [])),
+        model_only=message.get("model_only", False),
+        access=access,
     )
     _check(request)
     return request
 
 
+def _training_selections(data: dict[str, Any]) -> list[Selection]:
+    split, columns = data.get("split", ""), data.get("columns", {})
+    if not data.get("mix"):
+        return [Selection("data.train", data.get("train", []), split, columns)]
+    return [
+        Selection(
+            "data.mix",
+            each.get("files", []),
+            each.get("split") or split,
+            each.get("columns") or columns,
+            name=each.get("name") or f"dataset {number}",
+            weight=float(each.get("weight", 1)),
+            max_rows=int(each.get("max_rows", 0)),
+        )
+        for number, each in enumerate(data["mix"], 1)
+    ]
+
+
+def _evaluation_selections(data: dict[str, Any], train: list[Selection]) -> list[Selection]:
+    split = data.get("eval_split", "")
+    if data.get("eval"):
+        return [Selection("data.eval", data["eval"], split, data.get("columns", {}), True)]
+    return [
+        Selection("data.eval_split", each.entries, split, each.columns, True, each.name)
+        for each in train
+        if split
+    ]
+
+
 def _check(request: Request) -> None:
     if not request.model_source:
         raise JobError("model.source is required", "model.source")
-    if not request.train:
+    if not (request.model_only or all(selection.entries for selection in request.train)):
         raise JobError("data.train is required", "data.train")
     if request.options.max_length < 2:
         raise JobError("data.max_length must be 2 or more", "data.max_length")
@@ -85,7 +145,7 @@ def _check(request: Request) -> None:
     if not 0 <= request.eval_fraction < 1:
         raise JobError("data.eval_fraction must be at least 0 and below 1", "data.eval_fraction")
     if request.eval_fraction and request.eval:
-        raise JobError("set data.eval or data.eval_fraction, not both", "data.eval_fraction")
+        raise JobError("set data.eval_fraction or evaluation data, not both", "data.eval_fraction")
 
 
 def _enum(data: dict[str, Any], field: str, default: str, *others: str) -> str:

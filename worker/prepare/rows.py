@@ -1,17 +1,19 @@
-"""Normalises a row of any form into a chat, a text or tokens."""
+"""Normalises a row of any form of chat into one list of messages."""
 
 import re
-from array import array
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from prepare.dialects import translate_columns
+from prepare.dialects.formatted import is_formatted, read_formatted
 from prepare.errors import BadRow, quote
-from prepare.messages import Message, read_content, read_messages
+from prepare.messages import Message, MessageReader
 from prepare.tools import read_tools
 from prepare.values import as_flag, as_text, fields_of, first_of, structured
+from prepare.version import Version
 
-IGNORED = -100
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,99}(\.0*)?")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass
@@ -23,93 +25,93 @@ class Chat:
     is_pair: bool = False
 
 
-@dataclass
-class Tokens:
-    ids: "array[int]"
-    labels: "array[int]"
-
-
-def read_tokens(fields: dict[str, Any], notes: dict[str, str]) -> Tokens:
-    ids = _integers(fields["input_ids"], "input_ids")
-    labels = _parallel_list(fields, "labels", len(ids)) or array("i", ids)
-    mask = _parallel_list(fields, "attention_mask", len(ids))
-    if mask and 0 in mask:
-        notes["padding_removed"] = f"attention_mask marks {mask.count(0)} tokens as padding"
-        ids, labels = (
-            array("i", (value for value, real in zip(values, mask, strict=True) if real))
-            for values in (ids, labels)
-        )
-    return Tokens(ids, labels)
-
-
-def _parallel_list(fields: dict[str, Any], name: str, length: int) -> "array[int] | None":
-    if fields.get(name) is None:
-        return None
-    values = _integers(fields[name], name)
-    if len(values) != length:
-        raise BadRow(f"{name} has {len(values)} values and input_ids has {length}")
-    return values
-
-
-def _integers(value: Any, what: str) -> "array[int]":
-    values = structured(value, what)
-    if not isinstance(values, list):
-        raise BadRow(f"{what} must be a list of whole numbers, not {quote(values)}")
-    if set(map(type, values)) != {int}:
-        for item in values:
-            if not _WHOLE_NUMBER.fullmatch(str(item)):
-                raise BadRow(f"{what} holds {quote(item)}, which is not a whole number")
-        values = [int(str(item).partition(".")[0]) for item in values]
-    try:
-        return array("i", values)
-    except OverflowError:
-        worst = quote(max(values, key=abs))
-        raise BadRow(f"{what} holds {worst}, which is outside any vocabulary") from None
-
-
-def read_chat(form: str, fields: dict[str, Any]) -> Chat:
-    is_pair = False
+def read_chat(form: str, fields: dict[str, Any], reader: MessageReader) -> Chat:
+    is_pair, system = False, fields.get("system")
+    if reader.version > Version.V1:
+        fields = translate_columns(fields)
+        system = fields.get("system") or first_of(fields, "system_prompt", "system")
     if form == "instruction":
-        messages = _alpaca_messages(fields)
+        messages = _history(fields) + _alpaca_messages(fields, reader)
     elif form == "prompt":
-        prompt = _side(fields, "prompt", "user")
-        messages = [replace(message, in_prompt=True) for message in prompt]
-        messages += _side(fields, "completion", "assistant")
+        messages = _pair_messages(fields, reader)
         is_pair = not any(isinstance(fields[name], list) for name in ("prompt", "completion"))
     else:
-        messages = read_messages(fields[form], form)
-    if fields.get("system") not in (None, "") and messages[0].role != "system":
-        messages.insert(0, Message("system", read_content(fields["system"], "system")))
-    tools = read_tools(first_of(fields, "tools", "functions"))
+        messages = reader.read(fields[form], form)
+    if system not in (None, "") and messages[0].role != "system":
+        messages.insert(0, Message("system", reader.content(system, "system")))
+    tools = read_tools(first_of(fields, "tools", "functions"), reader.version)
     return Chat(messages, tools, _template_args(fields), is_pair and len(messages) == 2)
 
 
-def _side(fields: dict[str, Any], name: str, role: str) -> list[Message]:
+def unformat(chat: Chat, reader: MessageReader, notes: dict[str, str]) -> None:
+    """Turns a question that a template has already formatted back into its messages."""
+    *opening, answer = chat.messages
+    roles = [message.role for message in chat.messages]
+    if roles not in (["user", "assistant"], ["system", "user", "assistant"]):
+        return
+    if not is_formatted(opening[-1].content):
+        return
+    *prompt, last = reader.read(read_formatted(opening[-1].content, answer.content), "the prompt")
+    system = opening[:-1] if not prompt or prompt[0].role != "system" else []
+    chat.messages = [*system, *_as_prompt(prompt), replace(answer, content=last.content)]
+    notes["already_formatted"] = "its prompt is already formatted, and was read as messages"
+
+
+def _as_prompt(messages: list[Message]) -> list[Message]:
+    return [replace(message, in_prompt=True) for message in messages]
+
+
+def _pair_messages(fields: dict[str, Any], reader: MessageReader) -> list[Message]:
+    prompt = _side(fields, "prompt", "user", reader)
+    completion = _side(fields, "completion", "assistant", reader)
+    if reader.version is Version.V1:
+        return _as_prompt(prompt) + completion
+    # Preference data gives each answer as a whole chat, which repeats the prompt.
+    if completion[0].role in ("system", "user") and prompt[-1] in completion:
+        end = completion.index(prompt[-1]) + 1
+        prompt, completion = max(prompt, completion[:end], key=len), completion[end:]
+    return _history(fields) + _as_prompt(prompt) + completion
+
+
+def _side(fields: dict[str, Any], name: str, role: str, reader: MessageReader) -> list[Message]:
     value = fields[name]
-    if isinstance(value, list) and value and "role" in _keys(value[0]):
-        return read_messages(value, name)
-    return [Message(role, read_content(value, name))]
+    keys = _keys(value[0]) if isinstance(value, list) and value else set()
+    if "role" in keys:
+        return reader.read(value, name)
+    if reader.version > Version.V1:
+        if {"from", "value"} <= keys:
+            return reader.read(value, name)
+        if {"role", "content"} <= _keys(value):
+            return reader.read([value], name)
+        # A table holds messages as text, but an answer in JSON may begin alike.
+        if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+            with suppress(BadRow):
+                return reader.read(value, name)
+    return [Message(role, reader.content(value, name))]
 
 
-def _keys(value: Any) -> dict[str, Any]:
-    return fields_of(value, "a message") if isinstance(value, dict) else {}
+def _keys(value: Any) -> set[str]:
+    return set(fields_of(value, "a message")) if isinstance(value, dict) else set()
 
 
-def _alpaca_messages(fields: dict[str, Any]) -> list[Message]:
+def _history(fields: dict[str, Any]) -> list[Message]:
     history = structured(fields.get("history"), "history") or []
     if not isinstance(history, list) or any(type(x) is not list or len(x) != 2 for x in history):
         raise BadRow("history must be a list of [instruction, output] pairs")
-    messages = [
+    return [
         Message(role, as_text(text, "a turn of history"))
         for pair in history
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
+
+
+def _alpaca_messages(fields: dict[str, Any], reader: MessageReader) -> list[Message]:
     parts = [as_text(fields[n], n) for n in ("instruction", "input") if fields.get(n) is not None]
     question = "\n\n".join(part for part in parts if part.strip())
     if not question:
         raise BadRow("instruction is missing")
-    answer = read_content(fields["output"], "output")
-    return [*messages, Message("user", question), Message("assistant", answer)]
+    answer = reader.content(fields["output"], "output")
+    return [Message("user", question), Message("assistant", answer)]
 
 
 def _template_args(fields: dict[str, Any]) -> dict[str, Any]:

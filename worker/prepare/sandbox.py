@@ -29,6 +29,12 @@ MAX_SECONDS = 3
 MAX_MEMORY_BYTES = 512 * 2**20
 _MAX_OUTPUT_CHARACTERS = 2 * MAX_ROW_CHARACTERS
 _DICT_ATTRIBUTES = frozenset(dir({}))
+_SEARCHES = {"startswith", "endswith", "find", "rfind", "index", "count", "replace"}
+_SEARCHES |= {"split", "rsplit", "partition", "rpartition"}
+# Templates test for these as the keys of a message, a part or a tool, and not as words in a text.
+_KEYS = {"role", "content", "text", "type", "image", "image_url", "video", "audio", "name", "id"}
+_KEYS |= {"tool_calls", "tool_call_id", "function", "arguments", "parameters", "description"}
+_KEYS |= {"reasoning_content", "reasoning", "thinking", "properties", "required", "items", "enum"}
 
 
 class TemplateFault(Exception):
@@ -78,9 +84,11 @@ class SandboxedTemplate:
         environment.globals.update(raise_exception=_raise, strftime_now=now.strftime)
         try:
             with _limits():
+                tree = environment.parse(source)
+                self.keywords = _keywords(tree)
                 # The names that a caller can set.
-                self.variables = meta.find_undeclared_variables(environment.parse(source))
-                self._template = environment.from_string(source)
+                self.variables = meta.find_undeclared_variables(tree)
+                self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise TemplateFault(f"is not valid Jinja at line {error.lineno}: {error}") from None
         except (RecursionError, SyntaxError):
@@ -99,6 +107,21 @@ class SandboxedTemplate:
         if len(text) > _MAX_OUTPUT_CHARACTERS:
             raise TemplateFault(f"wrote more than the limit of {_MAX_OUTPUT_CHARACTERS >> 20} MiB")
         return text
+
+
+def _keywords(tree: nodes.Template) -> frozenset[str]:
+    """In lower case, the texts that a template searches for, such as "/no_think"."""
+    sought: list[nodes.Node] = []
+    for test in tree.find_all(nodes.Compare):
+        sought += [test.expr] if test.ops[0].op in ("in", "notin") else []
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES:
+            sought += call.args[:1]
+    for each in tree.find_all(nodes.Filter):
+        sought += each.args[:1] if each.name == "replace" else []
+    constants = (c for node in sought for c in [node, *node.find_all(nodes.Const)])
+    texts = {c.value for c in constants if isinstance(c, nodes.Const) and isinstance(c.value, str)}
+    return frozenset(text.lower() for text in texts - _KEYS if any(map(str.isalnum, text)))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Expands data.train and data.eval into files."""
+"""Expands the entries of data.train, data.eval and data.mix into files."""
 
 import glob
 import os
@@ -7,16 +7,21 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
+from typing import Protocol
 from urllib.parse import unquote
 
-from prepare.access import Access
-from prepare.errors import JobError
+from prepare.access import is_hidden
+from prepare.errors import JobError, listed, quote
 from prepare.events import Events
+from prepare.request import Request, Selection
+from prepare.splits import choose_split, is_all_for_evaluation, split_of
+from prepare.version import Version
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".feather", ".csv", ".tsv")
 _COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd)$")
 # What the datasets library saves beside the rows.
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_NOT_PROSE = re.compile(r"(readme|licen[cs]e|notice|requirements)\b.*", re.IGNORECASE)
 _HUB_PATH = re.compile(
     r"hf://datasets/(?P<name>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
@@ -37,120 +42,179 @@ class DataFile:
 
 @dataclass
 class Sources:
-    # "data.train" or "data.eval".
-    job_field: str
+    selection: Selection
     files: list[DataFile] = field(default_factory=list)
     # The job's entries, with each hub revision replaced by its commit.
     pinned: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def find_sources(entries: list[str], job_field: str, access: Access, events: Events) -> Sources:
-    sources = Sources(job_field)
-    for entry in entries:
-        if re.match(r"\w+://", entry):
-            _add_from_hub(sources, entry, events)
-        else:
-            _add_local(sources, entry, access)
-    return sources
+class Repo(Protocol):
+    """Files that lie elsewhere, by their relative names."""
+
+    files: list[str]
+    warnings: list[str]
+
+    def download(self, files: list[str], events: Events, activity: str) -> list[Path]: ...
 
 
-def _add_local(sources: Sources, entry: str, access: Access) -> None:
-    fixed_part = Path(*takewhile(lambda part: not _WILDCARD.search(part), Path(entry).parts))
-    access.check(fixed_part, sources.job_field)
-    access.check(Path(entry), sources.job_field)
-    # Path.glob would also match hidden files.
-    matches = [entry] if os.path.lexists(entry) else glob.glob(entry, recursive=True)  # noqa: PTH207
-    if not matches:
-        problem = "matches no file" if _WILDCARD.search(entry) else "does not exist"
-        raise JobError(f"{entry} {problem}", sources.job_field)
-    named, found = [], set()
-    for match in map(Path, matches):
-        access.check(match, sources.job_field)
-        if match.is_dir():
-            found.update(_walk(match, access, sources.job_field))
-        elif entry.endswith("*"):
-            found.add(str(match))
-        else:
-            named.append(str(match))
-    for name in _choose(sources, entry, named, found):
-        access.check(Path(name), sources.job_field)
-        if not Path(name).is_file():
-            raise JobError(f"{name} is not a regular file", sources.job_field)
-        if not os.access(name, os.R_OK):
-            raise JobError(f"{name} cannot be read: permission denied", sources.job_field)
-        sources.files.append(DataFile(name, Path(name)))
-    sources.pinned.append(entry)
-
-
-def _walk(top: Path, access: Access, job_field: str) -> list[str]:
-    def refuse(error: OSError) -> None:
-        raise JobError(f"{error.filename} cannot be read: {error.strerror}", job_field)
-
-    found, visited = [], set()
-    for folder, folders, files in os.walk(top, onerror=refuse, followlinks=True):
-        access.check(Path(folder), job_field)
-        if (real := os.path.realpath(folder)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not _is_hidden(name))
-        found += [str(Path(folder, name)) for name in files if not _is_hidden(name)]
+def find_sources(selections: list[Selection], request: Request, events: Events) -> list[Sources]:
+    found = [_Finder(selection, request, events).find() for selection in selections]
+    if not any(sources.files for sources in found):
+        split = quote(selections[0].split)
+        raise JobError(f"the training data has no split {split}", selections[0].job_field)
     return found
 
 
-def _add_from_hub(sources: Sources, entry: str, events: Events) -> None:
-    from prepare.hub import HubRepo
+class _Finder:
+    def __init__(self, selection: Selection, request: Request, events: Events) -> None:
+        self._selection, self._request, self._events = selection, request, events
+        self._field, self._sources = selection.job_field, Sources(selection)
+        self._is_v1 = request.options.version is Version.V1
+        self._has_splits = False
 
-    if not (parts := _HUB_PATH.fullmatch(entry)):
-        raise JobError(
-            f"{entry} is neither a local path nor hf://datasets/OWNER/NAME[@REVISION][/PATH]",
-            sources.job_field,
-        )
-    name, path = parts["name"], (parts["path"] or "").strip("/")
-    repo = HubRepo("dataset", name, unquote(parts["revision"] or "main"), sources.job_field)
-    pattern = PurePosixPath(path).parts
-    named, found = [], set()
-    for file in repo.files:
-        steps = PurePosixPath(file).parts
-        if file == path or (not path.endswith("*") and _matches(steps, pattern)):
-            named.append(file)
-        elif _matches(steps, (*pattern, "**")) and not any(map(_is_hidden, steps)):
-            found.add(file)
-    files = _choose(sources, entry, named, found)
-    paths = repo.download(files, events, "downloading the data")
-    for file, local in zip(files, paths, strict=True):
-        sources.files.append(DataFile(f"hf://datasets/{name}/{file}", local))
-    sources.pinned.append(f"hf://datasets/{name}@{repo.commit}/{path}".rstrip("/"))
-    sources.warnings += repo.warnings
+    def find(self) -> Sources:
+        for entry in self._selection.entries:
+            if re.match(r"\w+://", entry):
+                self._add_from_hub(entry)
+            else:
+                self._add_local(entry)
+        split = self._selection.split
+        if split not in ("", "train") and not self._has_splits and self._sources.files:
+            field = "data.eval_split" if self._selection.is_eval else "data.split"
+            raise JobError(
+                f"{self._selection.entries[0]} has no splits, so none is {quote(split)}; "
+                f"remove {field}",
+                field,
+            )
+        return self._sources
+
+    def _add_local(self, entry: str) -> None:
+        access, steps = self._request.access, Path(entry).parts
+        base = Path(*takewhile(lambda part: not _WILDCARD.search(part), steps))
+        access.check(base, self._field)
+        access.check(Path(entry), self._field)
+        if os.path.lexists(entry):
+            base, matches = Path(entry), [entry]
+        else:
+            access.check_glob(base, steps[len(base.parts) :], self._field)
+            # Path.glob would also match hidden files.
+            matches = glob.glob(entry, recursive=True)  # noqa: PTH207
+        if not matches:
+            problem = "matches no file" if _WILDCARD.search(entry) else "does not exist"
+            raise JobError(f"{entry} {problem}", self._field)
+        named: list[str] = []
+        found: set[str] = set()
+        for match in map(Path, matches):
+            access.check(match, self._field)
+            if match.is_dir():
+                for folder, names in access.walk(match, self._field):
+                    found.update(str(folder / name) for name in names)
+                    self._events.progress(f"listing the data, {len(found):,} files")
+            elif entry.endswith("*"):
+                found.add(str(match))
+            else:
+                named.append(str(match))
+        for name in self._choose(entry, str(base), named, found):
+            access.check(Path(name), self._field)
+            if not Path(name).is_file():
+                raise JobError(f"{name} is not a regular file", self._field)
+            if not os.access(name, os.R_OK):
+                raise JobError(f"{name} cannot be read: permission denied", self._field)
+            self._sources.files.append(DataFile(name, Path(name)))
+        self._sources.pinned.append(entry)
+
+    def _add_from_hub(self, entry: str) -> None:
+        from prepare.hub import HubRepo
+
+        if not (parts := _HUB_PATH.fullmatch(entry)):
+            raise JobError(
+                f"{entry} is neither a local path nor hf://datasets/OWNER/NAME[@REVISION][/PATH]",
+                self._field,
+            )
+        name, path = parts["name"], (parts["path"] or "").strip("/")
+        repo = HubRepo("dataset", name, unquote(parts["revision"] or "main"), self._field)
+        self._add_from_repo(entry, repo, f"hf://datasets/{name}", path)
+        self._sources.pinned.append(f"hf://datasets/{name}@{repo.commit}/{path}".rstrip("/"))
+
+    def _add_from_repo(self, entry: str, repo: Repo, url: str, path: str) -> None:
+        """Adds what `path`, a file, a folder or a glob, names among the files under `url`."""
+        pattern = PurePosixPath(path).parts
+        named, found = [], set()
+        for file in repo.files:
+            steps = PurePosixPath(file).parts
+            if file == path or (not path.endswith("*") and _matches(steps, pattern)):
+                named.append(file)
+            elif _matches(steps, (*pattern, "**")) and not any(map(is_hidden, steps)):
+                found.add(file)
+        base = "/".join(takewhile(lambda step: not _WILDCARD.search(step), pattern))
+        files = self._choose(entry, base, named, found)
+        paths = repo.download(files, self._events, "downloading the data")
+        for file, local in zip(files, paths, strict=True):
+            self._sources.files.append(DataFile(f"{url}/{file}", local))
+        self._sources.warnings += repo.warnings
+
+    def _choose(self, entry: str, base: str, named: list[str], found: set[str]) -> list[str]:
+        """Takes the files that the entry names, and the data files found under it, of one split."""
+        saved = {PurePosixPath(n).parent for n in found if n.endswith("dataset_dict.json")}
+        found = {name for name in found if Path(name).name not in _METADATA}
+        data = {name for name in found if _suffix(name) in _DATA_SUFFIXES}
+        if not data and not named:
+            # Beside files of rows, a text file is more likely a note than a document to learn.
+            texts = (name for name in found if _suffix(name) == ".txt")
+            data = {name for name in texts if not _NOT_PROSE.fullmatch(Path(name).name)}
+        if not data and not named:
+            raise JobError(
+                f"{entry} holds no data file; names must end in {', '.join(_DATA_SUFFIXES)}, .txt",
+                self._field,
+            )
+        if others := sorted(name for name in found - data if _suffix(name) != ".md"):
+            self._sources.warnings.append(
+                f"{entry}: skipped {len(others)} of its files by their names, such as {others[0]}"
+            )
+        files = sorted(data.union(named))
+        if self._is_v1 and not self._selection.split:
+            return files
+        splits = {n: split_of(PurePosixPath(n), PurePosixPath(base), saved) for n in files}
+        is_trained = any(entry in selection.entries for selection in self._request.train)
+        if not (is_trained or self._selection.split) and is_all_for_evaluation(splits):
+            return files
+        return self._of_split(entry, splits)
+
+    def _of_split(self, entry: str, splits: dict[str, str]) -> list[str]:
+        # Of the training data's entries, only some may have a split to evaluate on.
+        is_optional = self._field == "data.eval_split"
+        chosen = choose_split(splits, self._selection, entry, is_optional)
+        self._has_splits |= any(splits.values()) or len(chosen) < len(splits)
+        left = sorted(splits.keys() - set(chosen))
+        if not chosen:
+            self._sources.warnings.append(
+                f"{entry} has no split {quote(self._selection.split)}, so none of it is evaluated"
+            )
+        elif left and not self._selection.split:
+            names = listed(sorted({splits[name] or "unnamed" for name in left}))
+            self._sources.warnings.append(
+                f"{entry}: left out the files of other splits ({names}), such as {left[0]}; "
+                f"data.{'eval_' * self._selection.is_eval}split chooses one"
+            )
+        return chosen
 
 
 def _matches(steps: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    if not pattern:
-        return not steps
-    if pattern[0] == "**":
-        return any(_matches(steps[skip:], pattern[1:]) for skip in range(len(steps) + 1))
-    return bool(steps) and fnmatchcase(steps[0], pattern[0]) and _matches(steps[1:], pattern[1:])
+    # Where in the pattern each way of matching the steps so far stands.
+    places = {0}
+    for step in steps:
+        places = _past_stars(places, pattern) - {len(pattern)}
+        stay = {at for at in places if pattern[at] == "**"}
+        places = stay | {at + 1 for at in places if fnmatchcase(step, pattern[at])}
+    return len(pattern) in _past_stars(places, pattern)
 
 
-def _choose(sources: Sources, entry: str, named: list[str], found: set[str]) -> list[str]:
-    """Takes every file that the entry names, and the data files among those found under it."""
-    found = {name for name in found if Path(name).name not in _METADATA}
-    data = {name for name in found if _suffix(name) in _DATA_SUFFIXES}
-    if not named and not data:
-        raise JobError(
-            f"{entry} holds no data file; names must end in {', '.join(_DATA_SUFFIXES)}",
-            sources.job_field,
-        )
-    if others := sorted(name for name in found - data if _suffix(name) != ".md"):
-        sources.warnings.append(
-            f"{entry}: skipped {len(others)} of its files by their names, such as {others[0]}"
-        )
-    return sorted(data.union(named))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def _past_stars(places: set[int], pattern: tuple[str, ...]) -> set[int]:
+    for at, step in enumerate(pattern):
+        if step == "**" and at in places:
+            places = places | {at + 1}
+    return places
 
 
 def _suffix(name: str) -> str:

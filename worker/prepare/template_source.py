@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from prepare.builtin_templates import BUILTINS
 from prepare.errors import JobError
 from prepare.model import FIELD, Model
 from prepare.request import Request
@@ -19,9 +20,17 @@ class TemplateSource:
     text: str
     # Some models have a second template for chats with tools.
     text_for_tools: str = ""
+    # What a built-in template needs of the tokenizer. The first ends a turn.
+    special_tokens: tuple[str, ...] = ()
 
 
 def find_template(request: Request, model: Model) -> TemplateSource | None:
+    if builtin := BUILTINS.get(request.template):
+        from prepare.tokenizer import begins_with_bos
+
+        is_begun = request.template == "llama3" or begins_with_bos(model)
+        text = "{{- bos_token or '' }}\n" * is_begun + builtin.text
+        return TemplateSource(request.template, "data.template", text, "", builtin.special_tokens)
     if request.template:
         path = Path(request.template)
         request.access.check(path, "data.template")
@@ -50,7 +59,7 @@ def _own_templates(model: Model) -> dict[str, str]:
 
 def _read(path: Path, field: str) -> str:
     if not path.is_file():
-        raise JobError(f"{path} is not a file; give the path of a Jinja template", field)
+        raise JobError(f"{path} is not a file; give chatml, llama3 or a Jinja file", field)
     if path.stat().st_size > _MAX_BYTES:
         raise JobError(f"{path} is larger than a template's limit of 1 MiB", field)
     try:

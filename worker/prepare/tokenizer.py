@@ -7,6 +7,7 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from prepare.errors import BadRow, JobError
 from prepare.model import FIELD, Model
+from prepare.version import Version
 
 # A range of characters: the first, and one past the last.
 Span = tuple[int, int]
@@ -35,18 +37,29 @@ _DEFAULT_CLASSES = {
 }
 # The models for which transformers disregards the class that they name.
 _MISNAMED = ("deepseek-ai/deepseek-r1-distill-llama-*", "deepseek-ai/deepseek-coder-*")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MAX_CACHED_CHARACTERS = 256
 
 
 class TextTokenizer:
-    def __init__(self, model: Model) -> None:
+    def __init__(
+        self, model: Model, version: Version, special: Sequence[str], asked: Sequence[str]
+    ) -> None:
+        """Adds the `special` tokens of a built-in template, and those `asked` for by the job."""
         self._backend = _load(model)
         config = model.read_json("tokenizer_config.json")
         if "added_tokens_decoder" not in config:
             config |= model.read_json("special_tokens_map.json")
         # Such as {"eos_token": "<|im_end|>"}, which templates read.
         self.named = {key: _spelling(config[key]) for key in _NAMED_TOKENS if config.get(key)}
-        _apply_class(self._backend, model, config)
+        name = _class_name(model, config)
+        # Qwen3.5 names Qwen2's class, whose rule would cut words at their combining marks.
+        self.is_misnamed = version > Version.V1 and name == "Qwen2Tokenizer" and self._joins_marks()
+        if not self.is_misnamed:
+            _apply_class(self._backend, name, config)
         _add_configured_tokens(self._backend, config, list(self.named.values()))
+        self.new_ids, self.is_extended = self._extend(special, asked)
+        self.asked_ids: set[int] = set(map(self._backend.token_to_id, asked))
 
         # What the tokenizer puts before a plain text, such as BOS.
         sample = self._backend.encode("a")
@@ -55,6 +68,18 @@ class TextTokenizer:
         self._backend.post_processor = None
 
         added = self._backend.get_added_tokens_decoder()
+        # By id, as tokenizer.json lists them.
+        self.added_tokens = {
+            id_: {"content": token.content, **{flag: getattr(token, flag) for flag in _FLAGS}}
+            for id_, token in sorted(added.items())
+        }
+        # The tokens that end a stretch of text, whatever comes before and after them.
+        is_plain = isinstance(self._backend.normalizer, normalizers.NFC | None)
+        self._anchors = {
+            id_: token.content
+            for id_, token in added.items()
+            if not token.single_word and (is_plain or not token.normalized)
+        }
         self._special_ids = {id_ for id_, token in added.items() if token.special}
         self.special_pattern = _any_of([added[id_].content for id_ in self._special_ids])
         self.added_pattern = _any_of([token.content for token in added.values()])
@@ -67,6 +92,21 @@ class TextTokenizer:
             self._byte_lengths[id_] = len(token.encode() if id_ in added else token)
         self._guard = f"<{secrets.token_hex(16)}>"
         self._backend.add_tokens([AddedToken(self._guard, normalized=False)])
+        self._encode_short = lru_cache(1024)(self._encode_plain)
+
+    def _joins_marks(self) -> bool:
+        splitter = self._backend.pre_tokenizer
+        return splitter is not None and rb"\\p{M}" in splitter.__getstate__()
+
+    def _extend(self, special: Sequence[str], asked: Sequence[str]) -> tuple[list[int], bool]:
+        """Returns the ids that are new, and whether any token was added."""
+        present = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        wanted = [token for token in dict.fromkeys([*special, *asked]) if token not in present]
+        lacking = [token for token in wanted if self.id_of(token) is None]
+        self._backend.add_tokens(
+            [AddedToken(token, normalized=False, special=token in special) for token in wanted]
+        )
+        return list(map(self._backend.token_to_id, lacking)), bool(wanted)
 
     def id_of(self, token: str) -> int | None:
         id_: int | None = self._backend.token_to_id(token)
@@ -99,6 +139,28 @@ class TextTokenizer:
         if literal:
             self._spell_out(text, ids, offsets, literal)
         return ids, _tokens_in(spans, [a for a, _ in offsets], [b for _, b in offsets])
+
+    def encode_prompt(
+        self, prompt: str, ids: list[int], end: int, literal: Sequence[Span]
+    ) -> tuple[int, list[int]]:
+        """Tokenises a prompt alone, given a text that begins with it and about `ids[:end]`.
+
+        Returns how many of `ids` are sure to begin it, and its other tokens.
+        """
+        at = next((at for at in range(end - 1, -1, -1) if ids[at] in self._anchors), None)
+        start = -1 if at is None or literal else prompt.rfind(self._anchors[ids[at]])
+        if at is None or start < 0:
+            return 0, self.encode(prompt, [], literal)[0]
+        is_short = len(prompt) - start <= _MAX_CACHED_CHARACTERS
+        return at, (self._encode_short if is_short else self._encode_plain)(prompt[start:])
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put before the start of a text."""
+        return self._encode_plain(self._guard + text)[1:]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
     def _spell_out(
         self, text: str, ids: list[int], offsets: list[Span], literal: Sequence[Span]
@@ -154,6 +216,11 @@ def _keeps_bytes(backend: Any) -> bool:
     )
 
 
+def begins_with_bos(model: Model) -> bool:
+    """Whether the tokenizer puts a special token before every text."""
+    return bool(_load(model).encode("a").special_tokens_mask[:1] == [1])
+
+
 def _load(model: Model) -> Any:
     path = model.folder / "tokenizer.json"
     if not path.is_file():
@@ -169,15 +236,20 @@ def _load(model: Model) -> Any:
     return backend
 
 
-def _apply_class(backend: Any, model: Model, config: dict[str, Any]) -> None:
-    """For these classes transformers keeps the file's vocabulary and splits text its own way."""
+def _class_name(model: Model, config: dict[str, Any]) -> str:
+    """The class with which transformers loads the tokenizer."""
     model_type = model.config["model_type"]
     name = config.get("tokenizer_class") or model.config.get("tokenizer_class")
     if not name or model_type == "qwen2":
         name = _DEFAULT_CLASSES[model_type]
     if any(fnmatchcase(model.source.lower(), pattern) for pattern in _MISNAMED):
-        return
-    name, prefix_space = name.removesuffix("Fast"), config.get("add_prefix_space")
+        return ""
+    return str(name).removesuffix("Fast")
+
+
+def _apply_class(backend: Any, name: str, config: dict[str, Any]) -> None:
+    """For these classes transformers keeps the file's vocabulary and splits text its own way."""
+    prefix_space = config.get("add_prefix_space")
     if name in _QWEN_LETTERS:
         words = Regex(_QWEN_WORDS.replace("LETTERS", _QWEN_LETTERS[name]))
         backend.normalizer = normalizers.NFC()
@@ -199,8 +271,7 @@ def _apply_class(backend: Any, model: Model, config: dict[str, Any]) -> None:
 def _add_configured_tokens(backend: Any, config: dict[str, Any], named: list[str]) -> None:
     """tokenizer_config.json may add tokens to those of tokenizer.json, or change their flags."""
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    tokens = [AddedToken(t["content"], **{f: t[f] for f in flags if f in t}) for _, t in listed]
+    tokens = [AddedToken(t["content"], **{f: t[f] for f in _FLAGS if f in t}) for _, t in listed]
     backend.add_tokens(tokens)
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     wanted = named + [_spelling(t) for t in (extra.values() if isinstance(extra, dict) else extra)]

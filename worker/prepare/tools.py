@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from prepare.dialects import translate_tool
 from prepare.errors import BadRow, quote
 from prepare.values import fields_of, first_of, structured, without_nulls
+from prepare.version import Version
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_CALL_KEYS = {"name", "id", "call_id", "tool_call_id", "type", "index", "cache_control"}
 
 
 @dataclass
@@ -14,11 +19,17 @@ class ToolCall:
     id: Any = None
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
+def read_tools(value: Any, version: Version) -> list[dict[str, Any]]:
+    # In a JSON schema, only these two can mean null.
+    given = [
+        without_nulls(structured(item, "a tool"), but=("default", "const"))
+        for item in _listed(value, "tools")
+    ]
+    if version > Version.V1:
+        given = [tool for item in given for tool in translate_tool(item)]
     tools = []
-    for item in _listed(value, "tools"):
-        # In a JSON schema, only these two can mean null.
-        tool = without_nulls(structured(item, "a tool"), but=("default", "const"))
+    for item in given:
+        tool = item
         if not isinstance(tool, dict):
             raise BadRow(f"a tool must be an object, not {quote(tool)}")
         if "function" not in tool:
@@ -32,7 +43,7 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def read_tool_calls(value: Any, message: str) -> list[ToolCall]:
+def read_tool_calls(value: Any, message: str, version: Version) -> list[ToolCall]:
     what = f"a tool call of {message}"
     calls = []
     for item in _listed(value, what):
@@ -43,12 +54,23 @@ def read_tool_calls(value: Any, message: str) -> list[ToolCall]:
         name = function.get("name")
         if not isinstance(name, str) or not name.strip():
             raise BadRow(f"{what} has no name")
-        given = first_of(function, "arguments", "parameters", "args")
+        given = first_of(function, *_ARGUMENT_KEYS)
+        if given is None and version > Version.V1:
+            given = _other_arguments(call | function, what)
         arguments = structured(given, f"the arguments of {quote(name)} in {message}")
         if arguments is not None and not isinstance(arguments, dict):
             raise BadRow(f"the arguments of {quote(name)} must be an object, not {quote(given)}")
         calls.append(ToolCall(name, arguments or {}, call.get("id")))
     return calls
+
+
+def _other_arguments(call: dict[str, Any], what: str) -> Any:
+    given = first_of(call, *_ARGUMENT_KEYS, "input", "tool_input", "params", "kwargs")
+    if given is None:
+        for key in sorted(call.keys() - _CALL_KEYS - {"function"}):
+            if call[key] is not None:
+                raise BadRow(f'{what} has {quote(key)} and no "arguments"')
+    return given
 
 
 def drop_undeclared_nulls(call: ToolCall, tools: list[dict[str, Any]]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import shutil
 import tempfile
 import zlib
@@ -11,16 +12,20 @@ from typing import Any
 
 from prepare.columns import Columns
 from prepare.errors import BadFile
-from prepare.readers.csv_rows import read_csv
+from prepare.readers.csv_rows import has_header, read_csv
 from prepare.readers.json_rows import read_json
 from prepare.readers.record import Record
+from prepare.readers.text_rows import read_document
 from prepare.sources import DataFile
+from prepare.version import Version
 
 _HEAD_BYTES = 4096
 _GZIP = b"\x1f\x8b"
 # A frame, or the skippable frame with which pzstd begins.
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _COLUMNAR = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_JSON_START = re.compile(r'(\[\s*)*\{\s*"')
+_TEXT_SUFFIXES = (".txt", ".text", ".md")
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -84,10 +89,13 @@ def _read_text(
     # Bytes that are not UTF-8 survive as surrogates, so that only their own row is refused.
     errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
     text = io.TextIOWrapper(stream, encoding, errors)
-    start = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")[:1]
+    opening = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
+    start, is_text = opening[:1], suffix in _TEXT_SUFFIXES and columns.version > Version.V1
+    if is_text and not (_JSON_START.match(opening) or has_header(opening, columns)):
+        return read_document(text)
     named_json = suffix in (".json", ".jsonl", ".ndjson")
     if named_json or (suffix not in (".csv", ".tsv") and start in ("{", "[")):
-        return read_json(text, is_array=start == "[")
+        return read_json(text, start == "[", columns, warn)
     return read_csv(text, "\t" if suffix == ".tsv" else ",", columns, warn)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TextIO
 from prepare.columns import Columns
 from prepare.errors import BadFile, BadRow, quote
 from prepare.readers.record import Record
+from prepare.unread import NOT_LOADED
 from prepare.values import MAX_ROW_CHARACTERS, TOO_LARGE, fold
 
 _DELIMITERS = ",;\t|"
@@ -35,9 +36,10 @@ def read_csv(
     if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in top[: header.line - 1]):
         warn(f"skipped the text above the header, which is row {header.line} (lines: {titles})")
     wanted = {at: name for at, name in enumerate(header.names) if columns.is_read(name)}
-    for name in wanted.values():
+    for name in filter(columns.is_known, header.names):
         if header.names.count(name) > 1:
             raise BadFile(f"two columns are named {quote(name)}; rename one", header.line)
+    known = {at for at, name in wanted.items() if columns.is_known(name)}
     repeats = padded = 0
     for row, cells in _read_cells(chain(top[header.line :], lines), header):
         if isinstance(cells, BadRow):
@@ -45,12 +47,22 @@ def read_csv(
         elif [fold(cell) for cell in cells] == header.names:
             repeats += 1
         elif any(cell.strip() for cell in cells):
-            padded += any(cell != cell.strip(" ") for at, cell in enumerate(cells) if at in wanted)
+            padded += any(cell != cell.strip(" ") for at, cell in enumerate(cells) if at in known)
             yield Record(row, _by_column(cells, header, wanted), sum(map(len, cells)))
     if repeats:
         warn(f"skipped the rows that repeat the header (rows: {repeats})")
     if padded:
         warn(f"kept the spaces with which some cells begin or end (rows: {padded})")
+
+
+def has_header(head: str, columns: Columns) -> bool:
+    """Whether a text begins as a table does, and not as prose that has a column's name in it."""
+    top = head.splitlines()[:_LINES_SEARCHED_FOR_HEADER] or [""]
+    try:
+        header = _find_header(top, ",", columns)
+    except (BadFile, csv.Error):
+        return False
+    return header.line == 1 or sum(map(columns.is_known, header.names)) > 1
 
 
 def _bounded_lines(text: TextIO) -> Iterator[str]:
@@ -74,7 +86,7 @@ def _find_header(top: list[str], usual_delimiter: str, columns: Columns) -> _Hea
     ]
     widest_above = 1
     for header in candidates:
-        width, known = sum(map(bool, header.names)), sum(map(columns.is_read, header.names))
+        width, known = sum(map(bool, header.names)), sum(map(columns.is_known, header.names))
         # One known name under a line as wide is more likely a cell that happens to say "text".
         is_cell = known == 1 and widest_above >= max(width, 2)
         if columns.recognises(header.names) and not is_cell:
@@ -84,7 +96,7 @@ def _find_header(top: list[str], usual_delimiter: str, columns: Columns) -> _Hea
         (
             h
             for h in candidates
-            if sum(map(bool, h.names)) > 1 or any(map(columns.is_read, h.names))
+            if sum(map(bool, h.names)) > 1 or any(map(columns.is_known, h.names))
         ),
         candidates[0],
     )
@@ -138,4 +150,6 @@ def _by_column(
             f"the row has {len(cells)} cells and the header names {width}; "
             f"put quotes around a cell that holds {quote(header.delimiter)}"
         )
-    return {name: cells[at] or None if at < len(cells) else None for at, name in wanted.items()}
+    others = {name: NOT_LOADED for name, cell in zip(header.names, cells, strict=False) if cell}
+    others.pop("", None)
+    return others | {n: cells[at] or None if at < len(cells) else None for at, n in wanted.items()}

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Iterator
+from itertools import chain, count, islice
 from typing import TextIO
 
+from prepare.columns import Columns
 from prepare.errors import BadFile, BadRow
+from prepare.readers.json_shapes import Shapes
 from prepare.readers.record import Record
 from prepare.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
 
@@ -18,16 +20,20 @@ _SKIP_BLANK = re.compile(f"[{_BLANK}]*")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 
-def read_json(text: TextIO, is_array: bool) -> Iterator[Record]:
-    if is_array:
-        yield from _read_values(_Scanner(text, "", 1))
-        return
+def read_json(
+    text: TextIO, is_array: bool, columns: Columns, warn: Callable[[str], None]
+) -> Iterator[Record]:
+    shapes, row, top = Shapes(columns), 1, list[str]()
     lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
-    row, top = 1, list(islice(lines, 2))
-    while top and not top[0].strip(_BLANK):
-        row, top = row + 1, [*top[1:], *islice(lines, 1)]
-    if len(top) == 2 and _spans_lines(*top):
-        yield from _read_values(_Scanner(text, "".join(top), row))
+    # A whole file may be one line, of which the first chunk tells enough.
+    while (first := text.readline(_CHUNK)) and not first.strip(_BLANK):
+        row += first.endswith("\n")
+    is_streamed = shapes.rows_start(first) or (is_array and not shapes.is_chat_a_line(first))
+    if first and not is_streamed:
+        rest = "" if first.endswith("\n") else text.readline(MAX_ROW_CHARACTERS + 1 - len(first))
+        top = [first + rest, *islice(lines, 1)]
+    if is_streamed or (len(top) == 2 and _spans_lines(*top)):
+        yield from _read_values(_Scanner(text, "".join(top) or first, row), shapes, warn)
     else:
         yield from _read_lines(chain(top, lines), row)
 
@@ -70,6 +76,16 @@ class _Scanner:
         self._at += found
         return found
 
+    def ahead(self) -> tuple[str, int]:
+        """A text that holds the beginning of the next value, and where that starts."""
+        self.peek()
+        if len(self._buffer) - self._at < _CHUNK // 2:
+            self._read_more()
+        return self._buffer, self._at
+
+    def go_to(self, at: int) -> None:
+        self._at = at
+
     def take(self, row: int) -> Record:
         self.peek()
         while True:
@@ -101,18 +117,41 @@ class _Scanner:
         return bool(more)
 
 
-def _read_values(scanner: _Scanner) -> Iterator[Record]:
-    row = 0
-    while scanner.peek():
-        if not scanner.skip("["):
-            row += 1
-            yield scanner.take(row)
+def _read_values(
+    scanner: _Scanner, shapes: Shapes, warn: Callable[[str], None]
+) -> Iterator[Record]:
+    rows = count(1)
+    while start := scanner.peek():
+        if start == "[" and not shapes.is_chat(*scanner.ahead()):
+            yield from _read_array(scanner, rows)
+        elif rows_start := shapes.rows_start(*scanner.ahead()):
+            scanner.go_to(rows_start)
+            yield from _read_array(scanner, rows)
+            _skip_members(scanner, warn)
+        else:
+            yield scanner.take(next(rows))
             scanner.skip(",")
-            continue
-        while not scanner.skip("]"):
-            row += 1
-            if not scanner.peek():
-                raise scanner.invalid("it ends before the array's closing bracket", row)
-            yield scanner.take(row)
-            if not scanner.skip(",") and scanner.peek() not in ("]", ""):
-                raise scanner.invalid("a comma is missing", row + 1)
+
+
+def _read_array(scanner: _Scanner, rows: Iterator[int]) -> Iterator[Record]:
+    scanner.skip("[")
+    while not scanner.skip("]"):
+        if not scanner.peek():
+            raise scanner.invalid("it ends before the array's closing bracket", next(rows))
+        yield scanner.take(next(rows))
+        if not scanner.skip(",") and scanner.peek() not in ("]", ""):
+            raise scanner.invalid("a comma is missing", next(rows))
+
+
+def _skip_members(scanner: _Scanner, warn: Callable[[str], None]) -> None:
+    """Passes what follows the rows in the object that wraps them."""
+    while scanner.skip(",") and scanner.peek() != "}":
+        name = scanner.take(0).content
+        scanner.skip(":")
+        if scanner.peek() == "[":
+            items = sum(1 for _ in _read_array(scanner, count(1)))
+            warn(f"skipped the list {name} that follows the rows (items: {items})")
+        else:
+            scanner.take(0)
+    if not scanner.skip("}"):
+        raise scanner.invalid("the object around the rows does not close", 0)

@@ -13,6 +13,8 @@ class Record(NamedTuple):
     content: str | dict[str, Any] | BadRow
     # Roughly, in bytes.
     size: int
+    # Whether it comes from a text file, whose length says nothing of an example's.
+    is_document: bool = False
 
     def value(self) -> Any:
         if isinstance(self.content, BadRow):
