@@ -157,8 +157,10 @@ absl::StatusOr<v1::Profile> Client::ProfileJob(const std::string& id) const {
 }
 
 absl::Status Client::WatchJob(const std::string& id, const Sink<v1::JobEvent>& sink,
-                              const Persist& persist) const {
-  return caller_->Follow(&Stub::WatchJob, ForJob<v1::WatchJobRequest>(id), sink, persist);
+                              const Persist& persist, std::optional<int64_t> tail) const {
+  auto request = ForJob<v1::WatchJobRequest>(id);
+  if (tail) request.set_tail(*tail);
+  return caller_->Follow(&Stub::WatchJob, request, sink, persist);
 }
 
 absl::Status Client::StreamLogs(const std::string& id, bool follow, const Sink<v1::LogLine>& sink,

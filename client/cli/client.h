@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,8 +32,9 @@ class Client {
   absl::StatusOr<v1::Job> ResumeJob(const std::string& id, int ranks) const;
   absl::Status DeleteJob(const std::string& id, bool files) const;
   absl::StatusOr<v1::Profile> ProfileJob(const std::string& id) const;
+  // Starts with the last `tail` events so far, or with all.
   absl::Status WatchJob(const std::string& id, const Sink<v1::JobEvent>& sink,
-                        const Persist& persist) const;
+                        const Persist& persist, std::optional<int64_t> tail = std::nullopt) const;
   absl::Status StreamLogs(const std::string& id, bool follow, const Sink<v1::LogLine>& sink,
                           const Persist& persist) const;
 

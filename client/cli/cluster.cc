@@ -40,7 +40,7 @@ Client::Persist Forever(Display& display) {
 
 // Fails unless the job succeeds. With --json, the events are printed only if `print_events`.
 absl::Status Watch(const Arguments& arguments, const Client& client, const std::string& id,
-                   bool print_events) {
+                   bool print_events, std::optional<int64_t> tail) {
   Display display;
   v1::JobEvent last;
   auto show = [&](const v1::JobEvent& event) {
@@ -48,12 +48,14 @@ absl::Status Watch(const Arguments& arguments, const Client& client, const std::
     if (!print_events) return display.Show(event);
     std::cout << ToJson(event) << "\n" << std::flush;
   };
-  ABSL_RETURN_IF_ERROR(client.WatchJob(id, show, Forever(display)));
+  ABSL_RETURN_IF_ERROR(client.WatchJob(id, show, Forever(display), tail));
   if (last.state() != v1::JOB_STATE_SUCCEEDED) {
     return absl::AbortedError(
         absl::StrCat(id, " is ", ShortName(last.state()), ": ", Printable(last.status())));
   }
-  if (!arguments.json) display.Say(last.status());
+  if (arguments.json) return absl::OkStatus();
+  const absl::StatusOr<v1::Job> job = client.GetJob(id);  // It may have been deleted at once.
+  display.Say(job.ok() ? RenderResult(*job) : last.status());
   return absl::OkStatus();
 }
 
@@ -65,7 +67,7 @@ absl::Status SubmitCommand(const Arguments& arguments) {
   const absl::StatusOr<v1::Job> job = client.CreateJob(spec, arguments.request_id);
   ABSL_RETURN_IF_ERROR(Print(arguments, job, [](const v1::Job& made) { return made.id() + "\n"; }));
   if (!arguments.follow) return absl::OkStatus();
-  return Watch(arguments, client, job->id(), /*print_events=*/false);
+  return Watch(arguments, client, job->id(), /*print_events=*/false, std::nullopt);
 }
 
 absl::Status GetCommand(const Arguments& arguments) {
@@ -95,7 +97,9 @@ absl::Status ListCommand(const Arguments& arguments) {
 absl::Status WatchCommand(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect(arguments.controller));
   ABSL_RETURN_IF_ERROR(client.GetJob(arguments.subject).status());  // A wrong address fails here.
-  return Watch(arguments, client, arguments.subject, /*print_events=*/arguments.json);
+  constexpr int64_t kUsualTail = 100;
+  return Watch(arguments, client, arguments.subject, /*print_events=*/arguments.json,
+               arguments.json ? arguments.tail : arguments.tail.value_or(kUsualTail));
 }
 
 absl::Status LogsCommand(const Arguments& arguments) {
@@ -119,9 +123,9 @@ absl::Status PauseCommand(const Arguments& arguments) {
   ABSL_RETURN_IF_ERROR(client.PauseJob(arguments.subject).status());
   Display display;
   auto show = [&](const v1::JobEvent& event) {
-    if (event.status().starts_with("saving, to")) display.Status(event.status(), /*minor=*/false);
+    if (IsActive(event.state())) display.Status(event.status(), /*minor=*/false);
   };
-  ABSL_RETURN_IF_ERROR(client.WatchJob(arguments.subject, show, Forever(display)));
+  ABSL_RETURN_IF_ERROR(client.WatchJob(arguments.subject, show, Forever(display), /*tail=*/0));
   display.Clear();
   return Print(arguments, client.GetJob(arguments.subject), JobLine);
 }
@@ -152,7 +156,7 @@ absl::Status DownloadCommand(const Arguments& arguments) {
   }
   CountStopSignals();
   ABSL_RETURN_IF_ERROR(client.Download(arguments.subject, dir));
-  return Print(arguments, job, [&](const v1::Job&) { return dir.string() + "\n"; });
+  return Print(arguments, job, [&](const v1::Job&) { return Printable(dir.string()) + "\n"; });
 }
 
 absl::Status ProfileCommand(const Arguments& arguments) {

@@ -3,6 +3,7 @@
 #define TEMPER_CLIENT_CLI_COMMANDS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,9 +22,12 @@ struct Arguments {
   std::string python;
   std::string cache_dir;
   std::string metrics_listen;
+  std::string address;
   bool verbose = false;
 
   double gpu_memory_gib = 0;
+  double host_memory_gib = 0;
+  double link_gigabytes_per_second = 0;
   int ranks_per_host = 0;
   bool rehearse = false;
   int rehearse_steps = 0;
@@ -35,6 +39,7 @@ struct Arguments {
   std::string request_id;
   bool upload = false;
   bool follow = false;
+  std::optional<int64_t> tail;
   bool files = false;
   int ranks = 0;
   int limit = 50;
@@ -47,6 +52,7 @@ absl::Status TrainCommand(const Arguments& arguments);
 absl::Status PlanCommand(const Arguments& arguments);
 absl::Status PreviewCommand(const Arguments& arguments);
 absl::Status ExportCommand(const Arguments& arguments);
+absl::Status DoctorCommand(const Arguments& arguments);
 
 absl::Status SubmitCommand(const Arguments& arguments);
 absl::Status GetCommand(const Arguments& arguments);

@@ -2,12 +2,13 @@
 
 #include <glob.h>
 
-#include <iostream>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "client/cli/display.h"
 #include "common/job.h"
 #include "common/job_file.h"
 #include "common/stages.h"
@@ -18,28 +19,36 @@ namespace temper {
 namespace {
 
 absl::StatusOr<std::vector<v1::WorkerDevice>> FindGpus() {
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Child> worker,
-                        Child::Start({.argv = {SiblingProgram("temper-worker"), "--print-devices"},
-                                      .channel_on_stdio = true}));
-  while (!worker->ended()) Child::Poll({worker.get()});
-  while (const std::optional<std::string> line = worker->NextLogLine()) {
-    if (line->starts_with("temper-worker")) return absl::InvalidArgumentError(*line);
-  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> lines, AskWorker({"--print-devices"}));
   std::vector<v1::WorkerDevice> gpus;
-  while (const std::optional<std::string> line = worker->NextLine()) {
+  for (const std::string& line : lines) {
     v1::WorkerDevice gpu;
-    ABSL_RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(*line, &gpu));
-    if (gpu.problem().empty() || gpu.problem() == kHeldByAnother) {
+    ABSL_RETURN_IF_ERROR(google::protobuf::json::JsonStringToMessage(line, &gpu));
+    if (gpu.problem().empty() || gpu.held()) {
       gpus.push_back(std::move(gpu));
     } else {
-      std::cerr << "warning: " << gpu.id() << " cannot be used: " << gpu.problem() << "\n";
+      Display().Say(absl::StrCat("warning: ", gpu.id(), " cannot be used: ", gpu.problem()));
     }
   }
   std::ranges::stable_partition(gpus, [](const auto& gpu) { return gpu.problem().empty(); });
   return gpus;
 }
 
-// The files that a file, folder or glob names on this host, without hidden ones inside folders.
+// As the prepare stage does, this follows links, takes each folder once and skips hidden names.
+void AddFiles(const fs::path& path, std::set<fs::path>& visited, std::vector<fs::path>& files) {
+  std::error_code ignored;
+  if (fs::is_regular_file(path, ignored)) {
+    files.push_back(path);
+  } else if (!fs::is_directory(path, ignored)) {
+    Display().Say("warning: " + path.string() + " is left out: it leads to no file or folder");
+  } else if (visited.insert(fs::canonical(path)).second) {
+    for (const fs::path& entry : std::set<fs::path>(fs::directory_iterator(path), {})) {
+      if (!entry.filename().string().starts_with('.')) AddFiles(entry, visited, files);
+    }
+  }
+}
+
+// The files that a file, folder or glob names on this host.
 std::vector<fs::path> Expand(const std::string& pattern) {
   std::vector<fs::path> matches;
   if (std::error_code ignored; fs::exists(pattern, ignored)) {
@@ -56,15 +65,8 @@ std::vector<fs::path> Expand(const std::string& pattern) {
   }
   std::vector<fs::path> files;
   for (const fs::path& match : matches) {
-    if (fs::is_regular_file(match)) files.push_back(match);
-    if (!fs::is_directory(match)) continue;
-    for (fs::recursive_directory_iterator next(match); next != fs::end(next); ++next) {
-      if (next->path().filename().string().starts_with('.')) {
-        next.disable_recursion_pending();
-      } else if (next->is_regular_file()) {
-        files.push_back(next->path());
-      }
-    }
+    std::set<fs::path> visited;
+    AddFiles(match, visited, files);
   }
   std::ranges::sort(files);
   return files;
@@ -88,7 +90,7 @@ class Uploader {
 
   // Replaces `path` with the place of its copy.
   absl::Status Move(std::string_view field, std::string& path) const {
-    if (!path.starts_with('/') || (!always_ && IsOnCluster(path))) return absl::OkStatus();
+    if (!always_ && IsOnCluster(path)) return absl::OkStatus();
     std::vector<fs::path> files = Expand(path);
     if (files.empty()) {
       if (IsOnCluster(path)) return absl::OkStatus();
@@ -108,7 +110,7 @@ class Uploader {
                                           FormatBytes(team_.max_upload_bytes()),
                                           ", so copy it into ", team_.home()));
     }
-    std::cerr << "uploading " << path << " (" << FormatBytes(bytes) << ")\n";
+    Display().Say(absl::StrCat("uploading ", path, " (", FormatBytes(bytes), ")"));
     ABSL_ASSIGN_OR_RETURN(const fs::path dir, client_.Upload(base, files));
     path = dir / fs::path(path).lexically_relative(base);
     return absl::OkStatus();
@@ -121,6 +123,22 @@ class Uploader {
 };
 
 }  // namespace
+
+absl::StatusOr<std::vector<std::string>> AskWorker(std::vector<std::string> flags) {
+  flags.insert(flags.begin(), SiblingProgram("temper-worker"));
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Child> worker,
+                        Child::Start({.argv = flags, .channel_on_stdio = true}));
+  std::string last_words;
+  while (!worker->ended()) {
+    Child::Poll({worker.get()});
+    while (std::optional<std::string> line = worker->NextLogLine()) last_words = *std::move(line);
+  }
+  if (worker->exit_status() == 1) return absl::InvalidArgumentError(last_words);
+  if (worker->exit_status() != 0) return UnexplainedEnd("temper-worker", *worker, last_words);
+  std::vector<std::string> lines;
+  while (std::optional<std::string> line = worker->NextLine()) lines.push_back(*std::move(line));
+  return lines;
+}
 
 absl::StatusOr<LocalJob> ReadLocalJob(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(JobFile file, ReadJobFile(arguments.subject, arguments.assignments));
@@ -148,22 +166,15 @@ absl::StatusOr<v1::JobSpec> ReadClusterJob(const Arguments& arguments, const Cli
   ABSL_ASSIGN_OR_RETURN(JobFile file, ReadJobFile(arguments.subject, arguments.assignments));
   ABSL_ASSIGN_OR_RETURN(const v1::Team team, client.GetTeam());
   const Uploader uploader(client, team, arguments.upload);
-  v1::JobSpec& spec = file.spec;
-  if (!file.relative_output.empty() && !uploader.IsOnCluster(spec.output().dir())) {
-    spec.mutable_output()->set_dir(
-        (team.home() / file.relative_output).lexically_normal().string());
-  }
-  ABSL_RETURN_IF_ERROR(uploader.Move("model.source", *spec.mutable_model()->mutable_source()));
-  ABSL_RETURN_IF_ERROR(uploader.Move("model.adapter", *spec.mutable_model()->mutable_adapter()));
-  v1::DataSpec& data = *spec.mutable_data();
-  for (std::string& path : *data.mutable_train()) {
-    ABSL_RETURN_IF_ERROR(uploader.Move("data.train", path));
-  }
-  for (std::string& path : *data.mutable_eval()) {
-    ABSL_RETURN_IF_ERROR(uploader.Move("data.eval", path));
-  }
-  ABSL_RETURN_IF_ERROR(uploader.Move("data.template", *data.mutable_template_()));
-  return spec;
+  ABSL_RETURN_IF_ERROR(VisitPaths(file.spec, [&](JobPath& path) {
+    if (!path.IsLocal()) return absl::OkStatus();
+    if (path.kind != v1::PATH_KIND_OUTPUT) return uploader.Move(path.field, path.value);
+    if (!file.relative_output.empty() && !uploader.IsOnCluster(path.value)) {
+      path.value = (team.home() / file.relative_output).lexically_normal();
+    }
+    return absl::OkStatus();
+  }));
+  return file.spec;
 }
 
 }  // namespace temper

@@ -2,12 +2,16 @@
 #ifndef TEMPER_CLIENT_CLI_JOB_INPUT_H_
 #define TEMPER_CLIENT_CLI_JOB_INPUT_H_
 
+#include <string>
 #include <vector>
 
 #include "client/cli/client.h"
 #include "client/cli/commands.h"
 
 namespace temper {
+
+// Runs temper-worker with a flag that has it print something and exit, and returns those lines.
+absl::StatusOr<std::vector<std::string>> AskWorker(std::vector<std::string> flags);
 
 struct LocalJob {
   // With resources.device resolved.

@@ -60,12 +60,16 @@ class CommandLine {
     return app;
   }
 
-  CLI::App& AddLocal(const char* name, const char* help, Command command) {
-    CLI::App& app = AddWithJobFile(name, help, command);
+  void AddStageOptions(CLI::App& app) {
     app.add_option("--python", arguments_.python, "The Python that has the prepare package")
         ->envname("TEMPER_PYTHON");
     app.add_option("--cache-dir", arguments_.cache_dir, "The folder for token shards")
         ->envname("TEMPER_CACHE_DIR");
+  }
+
+  CLI::App& AddLocal(const char* name, const char* help, Command command) {
+    CLI::App& app = AddWithJobFile(name, help, command);
+    AddStageOptions(app);
     app.add_flag("-v,--verbose", arguments_.verbose, "Show the logs of the stages and ranks");
     return app;
   }
@@ -77,16 +81,24 @@ class CommandLine {
 
   void AddLocalCommands() {
     const CLI::Range count(0, 1 << 30);
+    const CLI::Range amount(0.0, 1e6);
     AddLocal("train", "Run a job on this host; Ctrl-C saves and stops", TrainCommand)
         .add_option("--metrics-listen", arguments_.metrics_listen, "HOST:PORT for Prometheus");
 
     CLI::App& plan = AddLocal("plan", "Show a job's data, steps, memory and disk", PlanCommand);
-    plan.add_option("--gpu-memory", arguments_.gpu_memory_gib, "Plan for GPUs of this many GiB")
-        ->check(CLI::Range(0.0, 1e6));
+    plan.add_option("--gpu-memory", arguments_.gpu_memory_gib,
+                    "Plan for GPUs of this many GiB; 40, 80 and 141 mean the cards of those names")
+        ->check(amount);
+    plan.add_option("--host-memory", arguments_.host_memory_gib, "Plan for hosts of this many GiB")
+        ->check(amount);
+    plan.add_option("--link-rate", arguments_.link_gigabytes_per_second,
+                    "The bus bandwidth of collectives, in GB/s; it paces --rehearse")
+        ->check(amount);
     plan.add_option("--ranks-per-host", arguments_.ranks_per_host, "Plan for hosts of this size")
         ->check(count);
     plan.add_flag("--rehearse", arguments_.rehearse, "Also run as one of the ranks, on this host");
-    plan.add_option("--rehearse-steps", arguments_.rehearse_steps, "Steps to time. Default: 10")
+    plan.add_option("--rehearse-steps", arguments_.rehearse_steps,
+                    "Steps to time. Default: up to 10")
         ->check(count);
     AddUpload(plan);
 
@@ -97,6 +109,12 @@ class CommandLine {
     CLI::App& exporting = AddLocal("export", "Write a model from a checkpoint", ExportCommand);
     exporting.add_option("--step", arguments_.step, "Default: the newest")->check(count);
     exporting.add_option("--dir", arguments_.dir, "Default: model-step-N in output.dir");
+
+    CLI::App& doctor =
+        Add(app_, "doctor", nullptr, "Check this host as a worker does", DoctorCommand);
+    AddStageOptions(doctor);
+    doctor.add_option("--address", arguments_.address,
+                      "The IP address on which ranks would listen");
   }
 
   void AddJobCommands() {
@@ -112,7 +130,10 @@ class CommandLine {
     list.add_option("--state", arguments_.state, "Only those in this state")
         ->check(CLI::IsMember(
             {"preparing", "queued", "running", "paused", "succeeded", "failed", "cancelled"}));
-    Add(app_, "watch", "ID", "Follow a job; fails unless the job succeeds", WatchCommand);
+    Add(app_, "watch", "ID", "Follow a job; fails unless the job succeeds", WatchCommand)
+        .add_option("--tail", arguments_.tail,
+                    "Start with this many past events. Default: 100; all with --json")
+        ->check(CLI::Range(0, 1 << 30));
     Add(app_, "logs", "ID", "Print a job's log", LogsCommand)
         .add_flag("-f,--follow", arguments_.follow, "Keep printing while the job is active");
     Add(app_, "cancel", "ID", "Stop a job without saving", CancelCommand);

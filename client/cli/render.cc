@@ -1,112 +1,21 @@
 #include "client/cli/render.h"
 
 #include <cmath>
-#include <map>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "absl/time/time.h"
+#include "client/cli/table.h"
 #include "common/job.h"
 #include "common/text.h"
 
 namespace temper {
 namespace {
 
-constexpr int kHistogramWidth = 40;
 constexpr int kProfileRows = 15;
 // A kernel's name spells out its template arguments.
 constexpr size_t kLongestProfileName = 70;
-
-std::string Percent(double ratio) { return absl::StrFormat("%.1f%%", 100 * ratio); }
-
-std::string When(const google::protobuf::Timestamp& time) {
-  return absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::FromUnixSeconds(time.seconds()),
-                          absl::LocalTimeZone());
-}
-
-// Lines of text in aligned columns.
-class Table {
- public:
-  void Add(std::vector<std::string> cells) {
-    widths_.resize(std::max(widths_.size(), cells.size()));
-    for (size_t i = 0; i + 1 < cells.size(); ++i) {
-      widths_[i] = std::max(widths_[i], cells[i].size());
-    }
-    rows_.push_back(std::move(cells));
-  }
-
-  std::string Text() const {
-    std::string text;
-    for (const std::vector<std::string>& cells : rows_) {
-      std::string line;
-      for (size_t i = 0; i < cells.size(); ++i) {
-        absl::StrAppendFormat(&line, "%-*s  ", widths_[i], cells[i]);
-      }
-      absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(Printable(line)), "\n");
-    }
-    return text;
-  }
-
- private:
-  std::vector<std::vector<std::string>> rows_;
-  std::vector<size_t> widths_;
-};
-
-void AddNotes(const google::protobuf::RepeatedPtrField<v1::DataSummary::RowNote>& notes,
-              Table& table) {
-  for (const v1::DataSummary::RowNote& note : notes) {
-    table.Add({"", absl::StrCat(note.reason(), ": ", Plural(note.rows(), "row"),
-                                note.dropped() ? " dropped" : " kept")});
-    for (const std::string& example : note.examples()) table.Add({"", "  " + example});
-  }
-}
-
-void AddLengths(const v1::JobPlan& plan, Table& table) {
-  int64_t most = 1;
-  for (const auto& bucket : plan.lengths()) most = std::max(most, bucket.examples());
-  std::string heading = "Lengths";
-  for (const auto& bucket : plan.lengths()) {
-    const std::string bar((bucket.examples() * kHistogramWidth + most - 1) / most, '#');
-    table.Add({std::exchange(heading, ""),
-               absl::StrFormat("up to %7s %9s  %s", FormatCount(bucket.max_tokens()),
-                               FormatCount(bucket.examples()), bar)});
-  }
-}
-
-void AddMemory(const v1::MemoryPlan& memory, Table& table) {
-  std::string total = FormatBytes(memory.total_bytes()) + " a rank";
-  if (memory.limit_bytes() > 0) absl::StrAppend(&total, ", of ", FormatBytes(memory.limit_bytes()));
-  if (memory.shard_group() > 1) {
-    absl::StrAppend(&total, "; each ", memory.shard_group(), " ranks share one copy of the state");
-  }
-  table.Add({"Memory", total});
-  std::vector<std::pair<std::string, int64_t>> pools(memory.pools().begin(), memory.pools().end());
-  std::ranges::sort(pools, {},
-                    [](const auto& pool) { return std::pair(-pool.second, pool.first); });
-  for (const auto& [pool, bytes] : pools) {
-    table.Add({"", absl::StrFormat("  %-17s %10s", pool, FormatBytes(bytes))});
-  }
-  const std::map<std::string, int> recomputed(memory.recomputed_layers().begin(),
-                                              memory.recomputed_layers().end());
-  std::string heading = "Recomputed";
-  for (const auto& [what, layers] : recomputed) {
-    table.Add({std::exchange(heading, ""), what + " in " + Plural(layers, "layer")});
-  }
-}
-
-void AddRehearsal(const v1::Rehearsal& rehearsal, Table& table) {
-  table.Add({"Rehearsal", absl::StrCat("one rank of ", rehearsal.ranks(), " on ",
-                                       rehearsal.device_name(), "; the network is left out")});
-  table.Add({"", absl::StrCat(FormatCount(std::llround(rehearsal.tokens_per_second())),
-                              " tokens/s a rank over ", Plural(rehearsal.timed_steps(), "step"),
-                              rehearsal.has_mfu() ? ", MFU " + Percent(rehearsal.mfu()) : "")});
-  table.Add(
-      {"", absl::StrCat("peak memory ", FormatBytes(rehearsal.peak_memory_bytes()), " measured, ",
-                        FormatBytes(rehearsal.memory().total_bytes()), " planned")});
-}
 
 std::string Milliseconds(double seconds) { return absl::StrFormat("%10.2f", 1000 * seconds); }
 
@@ -134,59 +43,16 @@ std::string ProfileTable(const char* heading,
   return table.Text() + "\n";
 }
 
-}  // namespace
-
-std::string RenderPlan(const v1::JobPlan& plan) {
-  const v1::JobSpec& spec = plan.spec();
-  Table table;
-  table.Add({"Model", absl::StrCat(spec.model().source(), ", ", FormatCount(plan.parameters()),
-                                   " parameters, ", ShortName(spec.training().precision()), " on ",
-                                   Plural(spec.resources().ranks(),
-                                          ShortName(spec.resources().device()) + " rank"))});
-  if (spec.has_lora()) {
-    table.Add(
-        {"LoRA", absl::StrCat("rank ", spec.lora().rank(), ", alpha ", spec.lora().alpha(), ", ",
-                              FormatCount(plan.trainable_parameters()), " trainable parameters")});
+std::string DescribeExport(const v1::Job& job) {
+  std::string text = absl::StrCat("step ", job.exported_step());
+  if (job.spec().output().keep_best()) text += " was the best";
+  if (job.has_exported_eval_loss()) {
+    absl::StrAppendFormat(&text, ", with an evaluation loss of %.4f", job.exported_eval_loss());
   }
-  std::string rows =
-      absl::StrCat(FormatCount(plan.rows_read()), " read, ", FormatCount(plan.rows_kept()),
-                   " kept, ", FormatCount(plan.rows_dropped()), " dropped");
-  if (plan.rows_held_out() > 0) {
-    absl::StrAppend(&rows, ", ", FormatCount(plan.rows_held_out()), " held out");
-  }
-  table.Add({"Rows", rows});
-  AddNotes(plan.notes(), table);
-  table.Add({"Tokens", absl::StrCat(FormatCount(plan.tokens()), " an epoch, ",
-                                    FormatCount(plan.supervised_tokens()), " of them supervised")});
-  if (plan.has_eval()) {
-    table.Add({"Evaluation", absl::StrCat(Plural(plan.eval().rows_kept(), "row"), ", ",
-                                          Plural(plan.eval().tokens(), "token"))});
-    AddNotes(plan.eval().notes(), table);
-  }
-  table.Add({"Template", plan.template_args().fields().empty() ? "no arguments"
-                                                               : ToJson(plan.template_args())});
-  AddLengths(plan, table);
-  table.Add({"Packing", absl::StrCat(Percent(plan.fill()), " fill, saving ",
-                                     Percent(plan.packing_saving()), " of the work of padding")});
-  table.Add(
-      {"Steps", absl::StrCat(FormatCount(plan.steps()), ", each of ",
-                             spec.training().micro_batches_per_step(), " x ",
-                             FormatCount(spec.training().tokens_per_micro_batch()), " tokens")});
-  if (plan.resume_step() > 0) table.Add({"", absl::StrCat("resumes at step ", plan.resume_step())});
-  AddMemory(plan.memory(), table);
-  table.Add({"Least memory", FormatBytes(plan.min_memory_bytes()) + " a rank"});
-  if (plan.bytes_sent_per_step() > 0) {
-    table.Add({"Network", FormatBytes(plan.bytes_sent_per_step()) + " sent by a rank each step"});
-  }
-  const v1::DiskPlan& disk = plan.disk();
-  table.Add({"Disk", absl::StrCat(FormatBytes(disk.needed_bytes()), " needed of ",
-                                  FormatBytes(disk.free_bytes()), " free; a checkpoint is ",
-                                  FormatBytes(disk.checkpoint_bytes()), ", the model ",
-                                  FormatBytes(disk.model_bytes()))});
-  if (plan.has_rehearsal()) AddRehearsal(plan.rehearsal(), table);
-  for (const std::string& warning : plan.warnings()) table.Add({"Warning", warning});
-  return table.Text();
+  return text;
 }
+
+}  // namespace
 
 std::string RenderExample(const v1::PreviewExample& example, bool colour) {
   const auto supervised = std::ranges::count_if(example.labels(), [](int id) { return id >= 0; });
@@ -254,15 +120,26 @@ std::string RenderAttempt(const v1::Attempt& attempt) {
     absl::StrAppend(&text, ", over ", attempt.transport().name(), " at ", FormatBytes(rate), "/s");
   }
   if (attempt.outcome()) absl::StrAppend(&text, ": ", ShortName(attempt.outcome()));
+  if (attempt.stop_reason())
+    absl::StrAppend(&text, " (",
+                    absl::StrReplaceAll(ShortName(attempt.stop_reason()), {{"_", " "}}), ")");
   if (attempt.has_failed_rank()) absl::StrAppend(&text, " at rank ", attempt.failed_rank());
   if (attempt.has_failure()) absl::StrAppend(&text, ": ", attempt.failure().message());
   return Printable(text);
+}
+
+std::string RenderResult(const v1::Job& job) {
+  const std::string exported = job.spec().output().keep_best() ? DescribeExport(job) + "\n" : "";
+  return Printable(exported + job.status());
 }
 
 std::string RenderJob(const v1::Job& job) {
   Table table;
   table.Add({"Job", absl::StrCat(job.id(), " ", job.spec().name())});
   table.Add({"State", absl::StrCat(ShortName(job.state()), ": ", job.status())});
+  if (job.waiting().position() > 0) {
+    table.Add({"Queue", absl::StrCat("number ", job.waiting().position(), " in line")});
+  }
   table.Add({"Created", absl::StrCat(When(job.create_time()), " by ", job.creator(), " of team ",
                                      job.team())});
   if (job.has_end_time()) table.Add({"Ended", When(job.end_time())});
@@ -275,6 +152,11 @@ std::string RenderJob(const v1::Job& job) {
       absl::StrAppendFormat(&loss, ", from %.4f before training", progress.initial_eval_loss());
     }
     table.Add({"Evaluation", loss});
+  }
+  if (job.state() == v1::JOB_STATE_SUCCEEDED) {
+    table.Add({"Exported", DescribeExport(job)});
+  } else if (job.progress().saved_step() > 0) {
+    table.Add({"Saved", absl::StrCat("step ", job.progress().saved_step())});
   }
   for (const v1::Attempt& attempt : job.attempts()) table.Add({"Attempt", RenderAttempt(attempt)});
   for (const v1::CheckpointInfo& checkpoint : job.checkpoints()) {
@@ -301,7 +183,18 @@ std::string RenderJobs(const v1::ListJobsResponse& page) {
 std::string RenderWorkers(const v1::ListWorkersResponse& fleet) {
   Table table;
   table.Add({"WORKER", "STATE", "DEVICE", "MODEL", "USE"});
+  std::string notes;
+  for (const std::string& warning : fleet.warnings())
+    absl::StrAppend(&notes, "warning: ", warning, "\n");
   for (const v1::Worker& worker : fleet.workers()) {
+    if (!worker.problem().empty()) {
+      absl::StrAppend(
+          &notes, worker.name(), ": ", worker.problem(),
+          worker.has_return_time() ? "; it returns at " + When(worker.return_time()) : "", "\n");
+    }
+    for (const std::string& warning : worker.warnings()) {
+      absl::StrAppend(&notes, worker.name(), ": warning: ", warning, "\n");
+    }
     std::string name = worker.name();
     std::string state = ShortName(worker.state());
     if (worker.devices().empty()) table.Add({name, state, "none"});
@@ -313,14 +206,16 @@ std::string RenderWorkers(const v1::ListWorkersResponse& fleet) {
                  device.job_id().empty() ? use : device.job_id()});
     }
   }
-  return table.Text();
+  return table.Text() + (notes.empty() ? "" : "\n") + Printable(notes);
 }
 
 std::string RenderTokens(const v1::ListTokensResponse& list) {
   Table table;
-  table.Add({"NAME", "ROLE", "TEAM", "CREATED"});
+  table.Add({"NAME", "ROLE", "TEAM", "CREATED", "EXPIRES"});
   for (const v1::Token& token : list.tokens()) {
-    table.Add({token.name(), ShortName(token.role()), token.team(), When(token.create_time())});
+    table.Add({token.name(), ShortName(token.role()), token.team(), When(token.create_time()),
+               absl::StrCat(token.has_expire_time() ? When(token.expire_time()) : "never",
+                            token.suspended() ? "; suspended" : "")});
   }
   return table.Text();
 }

@@ -4,7 +4,6 @@
 #define TEMPER_CLIENT_CLI_RENDER_H_
 
 #include <string>
-#include <string_view>
 
 #include "common/text.h"
 #include "temper/v1/job_service.pb.h"
@@ -22,6 +21,8 @@ std::string RenderTokens(const v1::ListTokensResponse& list);
 std::string RenderLogLine(const v1::LogLine& line);
 
 // Parts of a line.
+// What a job that has succeeded has made. With output.keep_best, a line on that comes first.
+std::string RenderResult(const v1::Job& job);
 std::string RenderProgress(const v1::JobProgress& progress);
 std::string RenderAttempt(const v1::Attempt& attempt);
 

@@ -43,10 +43,15 @@ class PrivateCluster {
     ABSL_RETURN_IF_ERROR(StartDaemon(
         "temper-controller", {"--listen", address(), "--max-retries=0", "--stall-timeout=7200"}, {},
         controller_, display));
+    // With no other host to turn to, the job itself is the test of this one.
     const int ranks = job.spec.resources().ranks();
-    std::vector<std::string> flags = {
-        "--controller", address(),    "--name=local",
-        "--share-gpus", "--insecure", absl::StrCat("--cpu-ranks=", job.gpus.empty() ? ranks : 0)};
+    std::vector<std::string> flags = {"--controller",
+                                      address(),
+                                      "--name=local",
+                                      "--share-gpus",
+                                      "--insecure",
+                                      "--no-self-test",
+                                      absl::StrCat("--cpu-ranks=", job.gpus.empty() ? ranks : 0)};
     for (const auto& [flag, value] :
          {std::pair("--python", arguments.python), std::pair("--cache-dir", arguments.cache_dir),
           std::pair("--metrics-listen", arguments.metrics_listen)}) {
@@ -183,7 +188,7 @@ absl::Status TrainCommand(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(job, client.GetJob(job.id()));
   if (arguments.json) std::cout << ToJson(job, /*indent=*/true) << "\n";
   if (job.state() == v1::JOB_STATE_SUCCEEDED) {
-    if (!arguments.json) std::cout << job.status() << "\n";
+    if (!arguments.json) std::cout << RenderResult(job) << "\n";
     return absl::OkStatus();
   }
   if (!job.has_failure()) {
