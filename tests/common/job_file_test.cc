@@ -59,9 +59,9 @@ TEST_F(JobFileTest, DefaultsAreThoseOfTheManual) {
     data { train: "/rows.jsonl" loss_on: LOSS_ON_ASSISTANT max_length: 8192
            too_long: TOO_LONG_TRUNCATE bad_rows: BAD_ROWS_FAIL turns: TURNS_SERVED }
     training { epochs: 1 tokens_per_micro_batch: 8192 precision: PRECISION_AUTO
-               recompute: RECOMPUTE_AUTO }
+               recompute: RECOMPUTE_AUTO offload: OFFLOAD_AUTO reduce_in: FLOAT_TYPE_FP32 }
     optimizer { learning_rate: 1e-5 schedule: SCHEDULE_COSINE beta1: 0.9 beta2: 0.95
-                epsilon: 1e-8 max_grad_norm: 1 }
+                epsilon: 1e-8 max_grad_norm: 1 moments: FLOAT_TYPE_FP32 }
     resources { ranks: 1 device: DEVICE_AUTO }
     output { dir: "/out" keep_checkpoints: 2 })",
                                                             &expected));

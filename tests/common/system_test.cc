@@ -1,6 +1,7 @@
 #include "common/system.h"
 
 #include "common/child.h"
+#include "common/host_memory.h"
 #include "common/transfer.h"
 #include "gmock/gmock.h"
 #include "tests/common/folder.h"
@@ -58,6 +59,32 @@ TEST_F(SystemTest, ChildsLastWordsAndEndAreKept) {
   EXPECT_EQ(child->NextLogLine(), "one");
   EXPECT_EQ(child->NextLogLine(), "unfinished");
   EXPECT_EQ(child->DescribeEnd(), "exited with status 3");
+}
+
+TEST_F(SystemTest, ChildThatNeverEndsItsMessageIsKilled) {
+  const auto child = *Child::Start({.argv = {"cat", "/dev/zero"}, .channel_on_stdio = true});
+  while (!child->ended()) Child::Poll({child.get()});
+  EXPECT_EQ(child->DescribeEnd(), "sent a message of more than 64 MiB");
+}
+
+TEST_F(SystemTest, HostMemoryIsTheLeastOfTheHostsAndEachCgroupsAbove) {
+  const auto write = [&](const std::string& name, std::string_view text) {
+    fs::create_directories((dir_ / name).parent_path());
+    ASSERT_TRUE(WriteFile(dir_ / name, text).ok());
+  };
+  write("proc/meminfo", "MemTotal:       1000 kB\nMemFree: 1 kB\n");
+  write("proc/self/cgroup", "0::/slurm/job_7/step_0\n");
+  write("sys/fs/cgroup/slurm/job_7/step_0/memory.max", "max\n");
+  EXPECT_EQ(HostMemoryBytes(dir_), 1'024'000);
+  write("sys/fs/cgroup/slurm/job_7/memory.max", "500000\n");
+  EXPECT_EQ(HostMemoryBytes(dir_), 500'000);
+
+  // Version 1, in a container that has only its own cgroup mounted.
+  write("proc/self/cgroup", "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT_EQ(HostMemoryBytes(dir_), 1'024'000);
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "300000\n");
+  EXPECT_EQ(HostMemoryBytes(dir_), 300'000);
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.prepare.small_models import edit_json
 from tests.support.cluster import DEADLINE, environment, eventually, is_alive, job_file, logged, run
+from tests.support.fake_gpus import write_config
 from tests.support.models import load_model
 from tests.support.reference import mean_loss
 
@@ -76,6 +77,8 @@ def test_chats_train_into_a_model_that_transformers_loads(small_model, tmp_path)
     assert mean_loss(load_model(result["model_dir"]), examples) < before / 3
     assert result["progress"]["eval_loss"] == logged(tmp_path / "out", "eval_loss")[-1]
 
+    (tmp_path / "chats.jsonl").unlink()
+    shutil.rmtree(tmp_path / "cache")
     step = result["checkpoints"][0]["step"]
     exported = json.loads(
         run(
@@ -135,6 +138,15 @@ def test_plan_counts_rows_and_shows_their_lengths(small_model, tmp_path):
     assert "rows.jsonl row 7" in text and "truncated: 1 row kept" in text
     assert re.search(r"network is left out\n +[\d,]+ tokens/s a rank over 2 steps", text)
     assert not (tmp_path / "out").exists()
+
+
+def test_plan_for_other_hosts_promises_no_more_than_they_have(tmp_path):
+    model = write_config(tmp_path / "model")
+    job = job_file(tmp_path, None, model=model, resources={"device": "cuda", "ranks": 4})
+    flags = ("--gpu-memory=80", "--ranks-per-host=2", "--host-memory=64", "--json")
+    memory = json.loads(run("temper", "plan", job, *flags).stdout)["memory"]
+    assert 79 * 2**30 < memory["limit_bytes"] <= 79.2 * 2**30
+    assert memory["host_limit_bytes"] == 32 * 2**30
 
 
 def test_preview_marks_the_answer_under_a_template_of_the_jobs_own(small_model, tmp_path):

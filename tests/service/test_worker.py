@@ -1,7 +1,12 @@
 """What a worker says about its jobs and its devices."""
 
+
+import pytest
+
+import temper
+from temper.v1.failure_pb2 import FAILURE_CAUSE_MISSING_PATH
 from tests.service.test_local import write_rows
-from tests.support.cluster import ENDLESS, eventually, job_spec, scrape
+from tests.support.cluster import ENDLESS, eventually, job_file, job_spec, scrape
 from tests.support.fake_gpus import FakeGpus, write_config
 
 POOLS = {"weights", "gradients", "optimizer", "activations", "workspace", "runtime"}
@@ -58,3 +63,52 @@ def test_gpu_with_a_fault_or_another_process_is_not_offered(make_cluster, tmp_pa
     gpus.set(1, processes=0)
     job = cluster.until(job, lambda job: job.attempts)
     assert job.attempts[0].hosts[0].devices == ["gpu1"]
+
+
+def test_job_with_thousands_of_warnings_gets_a_few(make_cluster, small_model, tmp_path):
+    # Over 4 MiB of names, each of a file that is worth a warning.
+    parts = tmp_path.joinpath("parts", *["p" * 250] * 8)
+    parts.mkdir(parents=True)
+    write_rows(parts / "rows.jsonl", [{"input_ids": [7] * 9}])
+    for number in range(2_500):
+        (parts / f"{number}.jsonl").touch()
+    cluster = make_cluster()
+    job = cluster.wait(
+        cluster.client.create(job_spec(tmp_path, small_model, data={"train": [parts]}))
+    )
+    assert 0 < len(job.plan.warnings) < 50
+
+
+def test_example_too_large_for_a_report_fails_only_its_preview(make_cluster, small_model, tmp_path):
+    # A label of -100 takes ten bytes.
+    length = 450_000
+    row = {"input_ids": [7] * length, "labels": [-100] * (length - 1) + [7]}
+    write_rows(tmp_path / "rows.jsonl", [row])
+    cluster = make_cluster()
+    spec = job_spec(tmp_path, small_model, training={"tokens_per_micro_batch": length})
+    with pytest.raises(temper.InvalidArgument, match="3 MiB of one example"):
+        list(cluster.client.preview(spec))
+    assert list(cluster.client.preview(job_spec(tmp_path / "next", small_model)))
+
+
+def test_absent_file_has_a_cause_of_its_own(make_cluster, small_model, tmp_path):
+    cluster = make_cluster()
+    spec = job_spec(tmp_path, small_model, data={"train": [tmp_path / "unmounted/*.jsonl"]})
+    job = cluster.wait(cluster.client.create(spec), check=False)
+    assert (job.failure.field, job.failure.cause) == ("data.train", FAILURE_CAUSE_MISSING_PATH)
+
+
+def test_uploads_follow_linked_folders_and_name_what_they_leave_out(
+    make_cluster, small_model, tmp_path
+):
+    for name in ("data", "blobs"):
+        (tmp_path / name).mkdir()
+        write_rows(tmp_path / name / "rows.jsonl", [{"input_ids": [7] * 9}] * 3)
+    for name, target in {"more": "../blobs", "loop": ".", "gone\x1b[2J": "nowhere"}.items():
+        (tmp_path / "data" / name).symlink_to(target)
+    cluster, data = make_cluster(), {"train": [str(tmp_path / "data")]}
+    done = cluster.temper("plan", job_file(tmp_path, small_model, data=data), "--upload")
+    assert "6 read" in done.stdout and r"gone\x1b[2J is left out" in done.stderr
+    with pytest.warns(UserWarning, match="gone.* is left out"):
+        plan = cluster.client.plan(job_spec(tmp_path, small_model, data=data), upload=True)
+    assert plan.rows_read == 6

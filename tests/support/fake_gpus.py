@@ -49,16 +49,18 @@ class FakeGpus:
             (self.folder / "draft").write_text("" if value is None else str(value))
             (self.folder / "draft").replace(self.folder / str(index) / name)
 
-    def add_worker(self, cluster):
-        program = self.folder / "temper-rank"
-        program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, __file__])} "$@"\n')
-        program.chmod(0o755)
-        env = {
+    def env(self):
+        return {
             "FAKE_NVML": self.folder,
             "LD_LIBRARY_PATH": Path(os.environ["TEMPER_BUILD_DIR"], "fake_nvml"),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.count))),
         }
-        return cluster.add_worker(ranks=0, env=env, rank_program=program)
+
+    def add_worker(self, cluster, **env):
+        program = self.folder / "temper-rank"
+        program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, __file__])} "$@"\n')
+        program.chmod(0o755)
+        return cluster.add_worker(ranks=0, env=self.env() | env, rank_program=program)
 
 
 def write_config(folder):
@@ -97,8 +99,30 @@ def _add_mfu(event):
         event.step.mfu = MFU
 
 
+def _checks_a_gpu(worker):
+    def peek(size):
+        return worker.recv(size, socket.MSG_PEEK | socket.MSG_WAITALL)
+
+    (size,) = struct.unpack("<I", peek(4))
+    task = rank_pb2.RankCommand.FromString(peek(4 + size)[4:]).start
+    return task.HasField("check") and task.spec.resources.device == spec_pb2.DEVICE_CUDA
+
+
+def _answer_check(worker):
+    """A GPU with the figure `wrong_answer` fails."""
+    index = os.environ["CUDA_VISIBLE_DEVICES"].removeprefix("GPU-fake-")
+    event = rank_pb2.RankEvent(finished={})
+    if Path(os.environ["FAKE_NVML"], index, "wrong_answer").exists():
+        event = rank_pb2.RankEvent(
+            failure={"kind": "FAILURE_KIND_HOST", "message": "a wrong answer"}
+        )
+    worker.sendall(struct.pack("<I", event.ByteSize()) + event.SerializeToString())
+
+
 def main():
     worker = socket.socket(fileno=int(sys.argv[2]))
+    if _checks_a_gpu(worker):
+        return _answer_check(worker)
     ours, theirs = socket.socketpair()
     with theirs:
         command = ["temper-rank", "--channel", str(theirs.fileno())]

@@ -11,7 +11,10 @@
 
 struct nvmlDevice_st {
   std::filesystem::path folder;
+  bool watched = false;
 };
+
+struct nvmlEventSet_st {};
 
 struct nvmlGpmSample_st {
   nvmlDevice_t device = nullptr;
@@ -51,6 +54,9 @@ const char* FigureOf(unsigned metric) {
 nvmlReturn_t nvmlInit_v2() {
   const char* root = std::getenv("FAKE_NVML");
   if (root == nullptr) return NVML_ERROR_DRIVER_NOT_LOADED;
+  if (std::filesystem::exists(std::filesystem::path(root) / "mismatch")) {
+    return NVML_ERROR_LIB_RM_VERSION_MISMATCH;
+  }
   for (device_count = 0; device_count < kMostGpus; ++device_count) {
     devices[device_count].folder = std::filesystem::path(root) / std::to_string(device_count);
     if (!std::filesystem::exists(devices[device_count].folder)) break;
@@ -59,7 +65,47 @@ nvmlReturn_t nvmlInit_v2() {
 }
 
 const char* nvmlErrorString(nvmlReturn_t result) {
+  if (result == NVML_ERROR_LIB_RM_VERSION_MISMATCH) return "Driver/library version mismatch";
   return result == NVML_ERROR_GPU_IS_LOST ? "GPU is lost" : "Not Supported";
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned length) {
+  std::string text;
+  const nvmlReturn_t result = Read(&devices[0], "driver", &text);
+  std::snprintf(version, length, "%s", text.c_str());
+  return result;
+}
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return Read(&devices[0], "cuda", version);
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t* set) {
+  *set = new nvmlEventSet_st;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+  delete set;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types,
+                                      nvmlEventSet_t) {
+  device->watched = (types & nvmlEventTypeXidCriticalError) != 0;
+  return NVML_SUCCESS;
+}
+
+// An event is delivered once, so its file is removed.
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t, nvmlEventData_t* event, unsigned) {
+  for (nvmlDevice_st& device : devices) {
+    if (!device.watched || Read(&device, "xid", &event->eventData) != NVML_SUCCESS) continue;
+    std::filesystem::remove(device.folder / "xid");
+    event->device = &device;
+    event->eventType = nvmlEventTypeXidCriticalError;
+    return NVML_SUCCESS;
+  }
+  return NVML_ERROR_TIMEOUT;
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
