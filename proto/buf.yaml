@@ -6,3 +6,7 @@ lint:
   except:
     - RPC_REQUEST_RESPONSE_UNIQUE
     - RPC_RESPONSE_STANDARD_NAME
+# By file, since the SDK's modules are named for the files. tests/released applies this.
+breaking:
+  use:
+    - FILE
