@@ -115,6 +115,7 @@ TEST_F(LimitsTest, ShortPackHasTheBitsThatItHasAtItsOwnLength) {
           in(s.value_width()), delta, saved,
           {out(s.conv_channels()), out(s.value_heads), out(s.value_heads), sums(), sums()});
       std::vector<std::vector<double>> values;
+      values.reserve(outputs.size());
       for (const Tensor& output : outputs) values.push_back(t.Read(output));
       return values;
     };
