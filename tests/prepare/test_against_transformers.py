@@ -160,6 +160,7 @@ def test_masks_of_a_marked_template_agree_token_by_token(stage, model_with, temp
         ("qwen2", "PreTrainedTokenizerFast"),
         ("qwen2", "LlamaTokenizerFast"),
         ("llama", "GPT2Tokenizer"),
+        ("mistral", "GPT2Tokenizer"),
     ],
 )
 def test_tokenizer_class_splits_text_as_in_transformers(

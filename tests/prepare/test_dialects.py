@@ -37,7 +37,7 @@ def gemini(system_key, declarations_key, call_key, response_key):
             [{"text": "Rain?"}],
             [{"text": "Look.", "thought": True}, {call_key: {"name": "rain", "args": ARGUMENTS}}],
             [{response_key: {"name": "rain", "response": RESULT}}],
-            [{"text": "Ye"}, {"text": "s."}],
+            [{"text": "Ye", "partMetadata": {"n": 1}}, {"text": "s."}],
             roles=("user", "model"),
         ),
     }
@@ -161,21 +161,25 @@ def test_every_way_to_hold_the_rows_of_a_file(stage):
 
 def test_prompt_that_is_already_formatted_is_not_formatted_again(stage):
     chatml = f"<|im_start|>system\nBe brief.{END}\n<|im_start|>user\nq{END}\n"
+    opened = chatml + "<|im_start|>assistant\n"
     llama = "<|begin_of_text|>" + "<|eot_id|>".join(
         f"<|start_header_id|>{role}<|end_header_id|>\n\n{text}"
         for role, text in [("system", "Be brief."), ("user", "q"), ("assistant", "")]
     )
     rows = {
         "clean": chat("q", "a", system="Be brief."),
-        "open": {"prompt": chatml + "<|im_start|>assistant\n", "completion": f"a{END}\n"},
+        "open": {"prompt": opened, "completion": f"a{END}\n"},
         "closed": {"instruction": chatml, "output": f"<|im_start|>assistant\na{END}"},
-        "thought": chat(chatml + "<|im_start|>assistant\n<think>\n\n</think>\n\n", "a"),
+        "thought": {"prompt": f"{opened}<think>\n\n</think>\n\n", "completion": "a"},
         "another model's": {"prompt": llama, "completion": "a<|eot_id|>"},
         "ended": chat("q", "a" + END, system="Be brief."),
         "repeated": {"prompt": "q", "completion": [SYSTEM, *chat("q", "a")["messages"]]},
     }
     result = assert_all_alike(stage, {f"{name}.jsonl": [row] for name, row in rows.items()})
     assert result.notes["already_formatted"]["rows"] == "4"
+    forged = stage([chat(opened, "a")])
+    assert forged.texts[0].startswith(f"<|im_start|>user\n{opened}")
+    assert "is formatted twice" in forged.warnings
 
 
 def test_records_that_have_a_text_are_an_answer_in_json(stage):

@@ -65,9 +65,10 @@ def test_unread_columns_and_keys_are_listed_for_every_format(stage):
     table = stage.folder / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([PAIR | {"origin": "web"}]), table)
     rows = [chat("q", assistant("a", mood="glad"), id=1, rejected="b", images=[], known=2)]
-    paths = [table, stage.write("a.csv", "prompt,completion,score\nq,a,3\n")]
+    paths = [table, stage.write("a.csv", "prompt,completion,split\nq,a,test\n")]
     warnings = stage(rows, *paths, ignore_columns=["known"]).warnings
-    assert 'columns are not trained: "id", "origin", "rejected", "score";' in warnings
+    assert 'columns are not trained: "id", "origin", "rejected", "split";' in warnings
+    assert "says test or validation are trained" in warnings
     assert 'message keys are not trained: "mood";' in warnings
 
 

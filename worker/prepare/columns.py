@@ -60,7 +60,7 @@ class Columns:
         # A form that the job maps is the one that its author means.
         self._forms = sorted(forms, key=self.mapping.keys().isdisjoint)
         self._known = _KNOWN_TO_V1.union(self.mapping.values()) - self.ignored
-        added = _KNOWN | MEANINGFUL if version > Version.V1 else frozenset()
+        added = _KNOWN | MEANINGFUL | {"split"} if version > Version.V1 else frozenset()
         self._read = self._known | (added - self.ignored)
 
     def is_known(self, name: str) -> bool:

@@ -20,6 +20,7 @@ from prepare.request import RowOptions
 from prepare.rows import Chat, read_chat, unformat
 from prepare.shards import DIGEST_BYTES
 from prepare.sources import DataFile
+from prepare.splits import is_held_out
 from prepare.template_source import TemplateSource
 from prepare.token_rows import IGNORED, Tokens, read_tokens
 from prepare.unread import check_unread, unread_names
@@ -135,13 +136,14 @@ class Encoder:
         form, unread = columns.form_of(fields), {}
         if not self._is_v1 and not READ_BY[form].issuperset(fields):
             unread = {name: fields[name] for name in unread_names(fields, READ_BY[form])}
+            self._usage.has_test_rows |= is_held_out(str(unread.get("split", "")))
             if not self._obey_flags(unread, form, outcome.notes):
                 return None
         if form not in ("text", "input_ids"):
             reader = MessageReader(self.options.version, columns.ignored)
             chat = read_chat(form, fields, reader)
             self._account_for_chat(chat, form, fields, unread, reader)
-            return self._draft_chat(chat, reader, outcome.notes)
+            return self._draft_chat(chat, form, reader, outcome.notes)
         self._usage.unread_columns.update(unread)
         # Nobody picks the length of a text file, so losing its end is never what is meant.
         splits = ("split", "truncate") if record.is_document else ("split",)
@@ -246,11 +248,13 @@ class Encoder:
             )
         return ChatEncoder(self.model, self.template, self.options, self.tokenizer, self._now)
 
-    def _draft_chat(self, chat: Chat, reader: MessageReader, notes: dict[str, str]) -> _Finish:
+    def _draft_chat(
+        self, chat: Chat, form: str, reader: MessageReader, notes: dict[str, str]
+    ) -> _Finish:
         if not self.template and chat.is_pair:
             return self._draft_text(*(message.content for message in chat.messages))
         if not self._is_v1:
-            unformat(chat, reader, notes)
+            unformat(chat, form, reader, notes)
         return partial(self._tokenise_chat, self._chats.render(chat, notes, self._usage), notes)
 
     def _tokenise_chat(self, rendered: list["RenderedChat"], notes: dict[str, str]) -> list[Tokens]:

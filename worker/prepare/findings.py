@@ -38,7 +38,7 @@ def of_rows(usage: Usage, request: Request) -> list[str]:
     return warnings
 
 
-def of_turns(train: Dataset) -> list[str]:
+def of_training(train: Dataset) -> list[str]:
     usage, tally, warnings = train.usage, train.kept, []
     if apart := tally.notes.get("turns_apart"):
         warnings.append(
@@ -52,6 +52,16 @@ def of_turns(train: Dataset) -> list[str]:
         warnings.append(
             f"with {field}, {together['rows']:,} chats have answers that follow other tokens than "
             "the generation prompt gives them in serving"
+        )
+    if twice := tally.notes.get("formatted_twice"):
+        warnings.append(
+            f"{twice['rows']:,} chats have a question that is already formatted, and is formatted "
+            "twice; give such rows as prompt and completion"
+        )
+    if usage.has_test_rows:
+        warnings.append(
+            'rows whose "split" column says test or validation are trained like the others; '
+            "move them to a file of their own"
         )
     if len(usage.thinking) > 1:
         warnings.append(

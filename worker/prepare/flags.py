@@ -36,7 +36,7 @@ def read_row_flags(fields: dict[str, Any], is_chat: bool) -> dict[str, bool]:
         try:
             flag = as_flag(value, name)
         except BadRow:
-            if name in _WEIGHTS:
+            if name in _WEIGHTS or str(value).strip().lower() in ("no", "n", "off"):
                 problem = f"{name} is {quote(value)}, but a row is trained fully or not at all"
                 raise BadRow(f"{problem}; write 0 or 1, {advice}") from None
             continue

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from prepare.hub import HubRepo
 
 FIELD = "model.source"
-_MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3", "qwen2", "llama")
+_MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3", "qwen2", "llama", "mistral")
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_SUFFIXES = {
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data"),

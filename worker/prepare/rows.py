@@ -43,13 +43,17 @@ def read_chat(form: str, fields: dict[str, Any], reader: MessageReader) -> Chat:
     return Chat(messages, tools, _template_args(fields), is_pair and len(messages) == 2)
 
 
-def unformat(chat: Chat, reader: MessageReader, notes: dict[str, str]) -> None:
-    """Turns a question that a template has already formatted back into its messages."""
+def unformat(chat: Chat, form: str, reader: MessageReader, notes: dict[str, str]) -> None:
+    """Turns a prompt that a template has already formatted back into its messages."""
     *opening, answer = chat.messages
     roles = [message.role for message in chat.messages]
     if roles not in (["user", "assistant"], ["system", "user", "assistant"]):
         return
     if not is_formatted(opening[-1].content):
+        return
+    if form not in ("prompt", "instruction"):
+        # What a user wrote in a chat must not be able to forge its turns.
+        notes["formatted_twice"] = "its question looks already formatted, and stays a user's text"
         return
     *prompt, last = reader.read(read_formatted(opening[-1].content, answer.content), "the prompt")
     system = opening[:-1] if not prompt or prompt[0].role != "system" else []

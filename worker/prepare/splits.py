@@ -60,6 +60,10 @@ def is_all_for_evaluation(splits: dict[str, str]) -> bool:
     return "" in splits.values() and "train" not in map(_usual_name, set(splits.values()))
 
 
+def is_held_out(split: str) -> bool:
+    return _usual_name(split) in ("validation", "test")
+
+
 def _is_named(name: str, split: str, entry: str) -> bool:
     """Whether the file, or a folder of it that the entry does not spell out, has the name."""
     steps = set(PurePosixPath(name).parts) - set(PurePosixPath(entry).parts)

@@ -60,7 +60,7 @@ def _prepare_data(
             inputs[name]["sources"] = [entry for part in dataset.parts for entry in part.pinned]
     vocabulary, of_tokens = describe_vocabulary(encoder, train.usage, request.lora, is_whole)
     # Those about single files come last, since only so many are shown.
-    warnings += findings.of_rows(usage, request) + findings.of_turns(train) + of_tokens
+    warnings += findings.of_rows(usage, request) + findings.of_training(train) + of_tokens
     warnings += [warning for dataset in datasets for warning in findings.of_files(dataset)]
     args = train.usage.template_defaults() | request.options.template_args
     return inputs | vocabulary | {"template_args": args if usage.templated else {}}

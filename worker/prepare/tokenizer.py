@@ -34,6 +34,7 @@ _DEFAULT_CLASSES = {
     "qwen3_5": "Qwen3_5Tokenizer",
     "qwen3_5_text": "Qwen3_5Tokenizer",
     "llama": "LlamaTokenizer",
+    "mistral": "TokenizersBackend",
 }
 # The models for which transformers disregards the class that they name.
 _MISNAMED = ("deepseek-ai/deepseek-r1-distill-llama-*", "deepseek-ai/deepseek-coder-*")
@@ -240,7 +241,7 @@ def _class_name(model: Model, config: dict[str, Any]) -> str:
     """The class with which transformers loads the tokenizer."""
     model_type = model.config["model_type"]
     name = config.get("tokenizer_class") or model.config.get("tokenizer_class")
-    if not name or model_type == "qwen2":
+    if not name or model_type in ("qwen2", "mistral"):
         name = _DEFAULT_CLASSES[model_type]
     if any(fnmatchcase(model.source.lower(), pattern) for pattern in _MISNAMED):
         return ""

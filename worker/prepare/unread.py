@@ -27,6 +27,7 @@ _GROUNDS = frozenset(
 # Marks on parts of a text, which only pre-tokenised rows can have.
 _SPANS = frozenset(
     {"train_detail", "training_detail", "completion_mask", "assistant_masks", "loss_mask"}
+    | {"label_ids", "target_ids"}
 )
 MEANINGFUL = _MEDIA | _GROUNDS | _SPANS
 
@@ -49,7 +50,7 @@ def check_unread(unread: dict[str, Any], form: str, texts: list[str], what: str)
         if name in _GROUNDS:
             advice = "move it into the prompt (data.columns can name Alpaca's input)"
         elif name in _SPANS:
-            advice = "mark whole messages with weight: 0"
+            advice = "give labels beside input_ids, or mark whole messages with weight: 0"
         raise BadRow(
             f"the {what} {quote(name)} would be left out, which changes the row's meaning; "
             f"{advice}, or add it to data.ignore_columns"

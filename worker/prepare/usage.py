@@ -23,6 +23,8 @@ class Usage:
     new_ids_used: set[int] = field(default_factory=set)
     # Whether the tokenizer's config names a class that would split text by another rule.
     misnamed_tokenizer: bool = False
+    # Whether some row's "split" column names a split that is meant to be held out.
+    has_test_rows: bool = False
     mapped_columns: set[str] = field(default_factory=set)
     unread_columns: set[str] = field(default_factory=set)
     unread_keys: set[str] = field(default_factory=set)

@@ -33,10 +33,7 @@ def translate_tool(tool: Any) -> list[Any]:
 def translate_message(fields: dict[str, Any], what: str) -> list[dict[str, Any]]:
     """One message may become several, since each tool result is a message of its own."""
     if fields.get("parts") is not None and fields.get("content") is None:
-        parts = fields["parts"]
-        # Gemini may leave out the role of a lone question.
-        fields = fields | {"role": first_of(fields, "role", "from") or "user"}
-        fields["content"] = parts if isinstance(parts, list) else [parts]
+        fields = gemini.read_message(fields)
     if not isinstance(content := first_of(fields, "content", "value"), list):
         return [fields]
     parts = [_read_part(part, what) for part in content]
@@ -72,4 +69,7 @@ def _read_part(written: Any, what: str) -> Part | None:
             f"{what} marks only its part {quote(first_of(part, 'text', 'value'))} as not to be "
             "trained; mark the whole message"
         )
-    return next(filter(None, (read(part) for read in _PART_READERS)), None)
+    for read in _PART_READERS:
+        if (found := read(part)) is not None:
+            return found
+    return None

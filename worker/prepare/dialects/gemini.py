@@ -14,8 +14,22 @@ def read_columns(fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(system, str) and system.lstrip().startswith("{"):
         system = structured(system, "systemInstruction")
     if isinstance(system, dict):
-        system = fields_of(system, "systemInstruction").get("parts", system)
+        system = _typed(fields_of(system, "systemInstruction").get("parts", system))
     return {"system": system}
+
+
+def read_message(fields: dict[str, Any]) -> dict[str, Any]:
+    # A lone question may have no role.
+    role = first_of(fields, "role", "from") or "user"
+    return fields | {"role": role, "content": _typed(fields["parts"])}
+
+
+def _typed(parts: Any) -> list[Any]:
+    """Without a type, a text that has other keys beside it would be taken for a record."""
+    return [
+        {"type": "text"} | part if isinstance(part, dict) and part.get("text") is not None else part
+        for part in (parts if isinstance(parts, list) else [parts])
+    ]
 
 
 def read_part(part: dict[str, Any]) -> Part | None:
