@@ -25,6 +25,16 @@ void AddNotes(const google::protobuf::RepeatedPtrField<v1::DataSummary::RowNote>
   }
 }
 
+void AddMix(const v1::JobPlan& plan, Table& table) {
+  std::string heading = "Mix";
+  for (const v1::DataSummary::Dataset& dataset : plan.datasets()) {
+    const double share = static_cast<double>(dataset.tokens()) / static_cast<double>(plan.tokens());
+    table.Add({std::exchange(heading, ""),
+               absl::StrCat(dataset.name(), ": ", Plural(dataset.rows_kept(), "row"), ", ",
+                            Plural(dataset.tokens(), "token"), ", ", Percent(share))});
+  }
+}
+
 void AddLengths(const v1::JobPlan& plan, Table& table) {
   int64_t most = 1;
   for (const auto& bucket : plan.lengths()) most = std::max(most, bucket.examples());
@@ -156,8 +166,12 @@ std::string RenderPlan(const v1::JobPlan& plan) {
   }
   table.Add({"Rows", rows});
   AddNotes(plan.notes(), table);
+  if (plan.examples() > plan.rows_kept()) {
+    table.Add({"Examples", FormatCount(plan.examples()) + " an epoch"});
+  }
   table.Add({"Tokens", absl::StrCat(FormatCount(plan.tokens()), " an epoch, ",
                                     FormatCount(plan.supervised_tokens()), " of them supervised")});
+  AddMix(plan, table);
   if (plan.has_eval()) {
     table.Add({"Evaluation", absl::StrCat(Plural(plan.eval().rows_kept(), "row"), ", ",
                                           Plural(plan.eval().tokens(), "token"))});
