@@ -176,7 +176,7 @@ class Reader {
     return absl::OkStatus();
   }
 
-  // Of repeated fields, only those of messages and strings are supported.
+  // Of repeated fields, only those of messages, strings and enums are supported.
   absl::Status ReadValue(const YAML::Node& node, const std::string& path,
                          const FieldDescriptor& field, Message& message) {
     const auto& reflection = *message.GetReflection();
@@ -208,7 +208,8 @@ class Reader {
     for (int i = 0; i < field.enum_type()->value_count(); ++i) {
       const auto* value = field.enum_type()->value(i);
       if (Fold(text) == Fold(value->name()) || Fold(text) == Fold(ShortName(*value))) {
-        message.GetReflection()->SetEnum(&message, &field, value);
+        field.is_repeated() ? message.GetReflection()->AddEnum(&message, &field, value)
+                            : message.GetReflection()->SetEnum(&message, &field, value);
         return absl::OkStatus();
       }
       if (i > 0) names.push_back(ShortName(*value));

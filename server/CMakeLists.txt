@@ -1,3 +1,4 @@
+find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 add_library(temper_reflected STATIC health.proto rpc_details.proto)
@@ -7,10 +8,12 @@ target_compile_options(temper_reflected PRIVATE -w)
 protobuf_generate(TARGET temper_reflected IMPORT_DIRS "${CMAKE_CURRENT_SOURCE_DIR}")
 add_dependencies(generated temper_reflected)
 
-temper_library(temper_scheduler SOURCES scheduler.cc)
+add_subdirectory(scheduler)
 temper_library(temper_server
-  SOURCES access.cc cluster.cc cluster_jobs.cc dispatch.cc files.cc job_service.cc job_table.cc
-          rpc_metrics.cc rpc_server.cc runs.cc store.cc
+  SOURCES access.cc audit.cc cluster.cc cluster_files.cc cluster_jobs.cc cluster_metrics.cc config.cc
+          database.cc deliveries.cc destinations.cc dispatch.cc files.cc housekeeping.cc job_index.cc job_service.cc job_table.cc
+          job_view.cc orders.cc output_folder.cc recovery.cc restore.cc rpc_metrics.cc rpc_server.cc
+          run_reports.cc runs.cc store.cc usage.cc views.cc webhooks.cc
   DEPS temper_common temper_grpc temper_reflected temper_scheduler gRPC::grpc++_reflection
-       OpenSSL::Crypto SQLite3::SQLite3)
+       CURL::libcurl OpenSSL::Crypto SQLite3::SQLite3)
 temper_program(temper-controller SOURCES main.cc DEPS temper_server temper_flags)

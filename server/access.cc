@@ -1,95 +1,36 @@
 #include "server/access.h"
 
 #include "absl/log/absl_log.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "common/job.h"
 #include "common/text.h"
-#include "common/yaml_message.h"
+#include "server/restore.h"
 #include "server/sha256.h"
+#include "server/times.h"
 
 namespace temper {
 namespace {
 
 // A caller that has been quiet may spend this many seconds' requests at once.
 constexpr double kBurstSeconds = 2;
+constexpr std::string_view kScheme = "Bearer ";
+// The last second that JSON can spell.
+constexpr int64_t kEndOfTime = 253'402'300'799;
 
 std::string NewSecret() { return "temper_" + RandomHex(24); }
 
-absl::Status CompleteTeam(const fs::path& base, v1::ControllerConfig::TeamConfig& team,
-                          Config& config) {
-  if (!IsPlainName(team.name())) return BadField("teams.name", kPlainNameRule);
-  if (config.FindTeam(team.name()) != &team) return BadField("teams.name", "is given twice");
-  if (!team.has_share()) team.set_share(1);
-  if (team.share() <= 0) return BadField("teams.share", "must be more than 0");
-  if (team.quota() < 0) return BadField("teams.quota", "must be 0 or more");
-  if (team.folders().empty()) return BadField("teams.folders", "must name at least one folder");
-  for (std::string& folder : *team.mutable_folders()) {
-    if (folder.empty()) return BadField("teams.folders", "has an empty name");
-    folder = (base / folder / "").lexically_normal().parent_path().string();
-  }
-  if (!team.hub_token_file().empty()) {
-    ABSL_ASSIGN_OR_RETURN(const std::string token, ReadFile(base / team.hub_token_file()));
-    config.hub_tokens[team.name()] = ToValidUtf8(absl::StripAsciiWhitespace(token));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Complete(const fs::path& base, Config& config) {
-  v1::ControllerConfig& file = config.file;
-  if (file.version() > 1) return BadField("version", "is newer than this controller");
-  v1::ControllerConfig::Limits& limits = *file.mutable_limits();
-  if (!limits.has_max_active_jobs()) limits.set_max_active_jobs(10'000);
-  if (!limits.has_requests_per_second()) limits.set_requests_per_second(200);
-  if (!limits.has_max_upload_gib()) limits.set_max_upload_gib(2);
-  if (limits.max_active_jobs() < 0) return BadField("limits.max_active_jobs", "must be 0 or more");
-  if (limits.requests_per_second() < 1) {
-    return BadField("limits.requests_per_second", "must be 1 or more");
-  }
-  if (limits.max_upload_gib() < 0 || limits.max_upload_gib() > 1e6) {
-    return BadField("limits.max_upload_gib", "must be from 0 to 1000000");
-  }
-  if (file.has_tls()) {
-    v1::ControllerConfig::Tls& tls = *file.mutable_tls();
-    if (tls.certificate().empty() || tls.key().empty()) {
-      return BadField("tls", "needs both certificate and key");
-    }
-    tls.set_certificate((base / tls.certificate()).string());
-    tls.set_key((base / tls.key()).string());
-  }
-  for (auto& team : *file.mutable_teams()) {
-    ABSL_RETURN_IF_ERROR(At("team \"" + team.name() + "\"", CompleteTeam(base, team, config)));
-  }
-  return absl::OkStatus();
+bool HasExpired(const v1::Token& token) {
+  return token.has_expire_time() && FromTimestamp(token.expire_time()) <= absl::Now();
 }
 
 }  // namespace
-
-const v1::ControllerConfig::TeamConfig* Config::FindTeam(std::string_view name) const {
-  for (const auto& team : file.teams()) {
-    if (team.name() == name) return &team;
-  }
-  return nullptr;
-}
-
-absl::StatusOr<Config> ReadConfig(const fs::path& path) {
-  Config config;
-  fs::path base;
-  if (!path.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-    ABSL_RETURN_IF_ERROR(ParseYaml(text, path.string(), config.file));
-    base = fs::absolute(path).parent_path();
-  }
-  ABSL_RETURN_IF_ERROR(At(path.string(), Complete(base, config)));
-  return config;
-}
 
 absl::StatusOr<std::unique_ptr<Access>> Access::Open(const fs::path& config_path,
                                                      const fs::path& state_dir, Store& store) {
   ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(config_path));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Store::Row> rows, store.ReadAll(Store::Table::kTokens));
-  std::unique_ptr<Access> access(new Access(config_path, store));
+  std::unique_ptr<Access> access(new Access(config_path, state_dir, store));
   bool needs_operator = !config.open();
   {
     const absl::MutexLock lock(access->mutex_);
@@ -97,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Access>> Access::Open(const fs::path& config_path
     for (const Store::Row& row : rows) {
       v1::Token& token = access->tokens_[row.key];
       if (!token.ParseFromString(row.data)) return absl::DataLossError("a stored token is corrupt");
-      if (token.role() == v1::ROLE_OPERATOR) needs_operator = false;
+      needs_operator &= token.role() != v1::ROLE_OPERATOR || token.suspended() || HasExpired(token);
     }
   }
   if (needs_operator) {
@@ -118,35 +59,68 @@ std::shared_ptr<const Config> Access::config() const {
   return config_;
 }
 
-void Access::Reload() {
-  if (config_path_.empty()) return;
+bool Access::Reload() {
+  if (config_path_.empty()) return false;
   absl::StatusOr<Config> config = ReadConfig(config_path_);
   const absl::MutexLock lock(mutex_);
   // A file that is half written must not open the cluster to everyone.
   if (config.ok() && config->open() != config_->open()) {
     config = absl::FailedPreconditionError("going between teams and none needs a restart");
   }
+  if (config.ok() && config->file.has_tls() != config_->file.has_tls()) {
+    config = absl::FailedPreconditionError("going between TLS and none needs a restart");
+  }
   if (!config.ok() && config.status() != last_reload_) {
     ABSL_LOG(ERROR) << "keeping the old configuration: " << config.status().message();
   }
   last_reload_ = config.status();
-  if (!config.ok()) return;
-  if (config->file.SerializeAsString() != config_->file.SerializeAsString()) {
-    ABSL_LOG(INFO) << "reloaded " << config_path_.string();
-  }
+  if (!config.ok()) return false;
+  const bool changed = config->file.SerializeAsString() != config_->file.SerializeAsString() ||
+                       config->certificate != config_->certificate;
+  ABSL_LOG_IF(INFO, changed) << "reloaded " << config_path_.string();
   config_ = std::make_shared<const Config>(*std::move(config));
+  return changed;
+}
+
+bool Access::HasBadConfig() const {
+  const absl::MutexLock lock(mutex_);
+  return !last_reload_.ok();
+}
+
+const v1::Token* Access::FindBearer(std::string_view header) const {
+  if (!absl::StartsWithIgnoreCase(header, kScheme)) return nullptr;
+  const auto found = tokens_.find(Sha256().Add(header.substr(kScheme.size())).Hex());
+  return found == tokens_.end() ? nullptr : &found->second;
+}
+
+Caller Access::Identify(std::string_view header) const {
+  const absl::MutexLock lock(mutex_);
+  const v1::Token* token = FindBearer(header);
+  return token == nullptr ? Caller() : Caller{token->name(), token->role(), token->team()};
 }
 
 absl::StatusOr<Caller> Access::Authenticate(std::string_view header, v1::Role needed) const {
   const absl::MutexLock lock(mutex_);
   if (config_->open()) return Caller{"local", v1::ROLE_OPERATOR, std::string(kDefaultTeam)};
-  constexpr std::string_view kScheme = "Bearer ";
   if (!absl::StartsWithIgnoreCase(header, kScheme)) {
     return absl::UnauthenticatedError("this controller needs a bearer token; set TEMPER_TOKEN");
   }
-  const auto found = tokens_.find(Sha256().Add(header.substr(kScheme.size())).Hex());
-  if (found == tokens_.end()) return absl::UnauthenticatedError("the token is unknown or revoked");
-  const v1::Token& token = found->second;
+  const v1::Token* found = FindBearer(header);
+  if (found == nullptr) return absl::UnauthenticatedError("the token is unknown or revoked");
+  const v1::Token& token = *found;
+  if (HasExpired(token)) {
+    return absl::UnauthenticatedError(absl::StrCat(
+        "token ", token.name(), " expired on ",
+        absl::FormatTime("%F %T UTC", FromTimestamp(token.expire_time()), absl::UTCTimeZone())));
+  }
+  if (token.suspended()) {
+    // A worker that is refused gives up, and this one only has to wait.
+    return absl::Status(
+        needed == v1::ROLE_WORKER ? absl::StatusCode::kUnavailable
+                                  : absl::StatusCode::kUnauthenticated,
+        absl::StrCat("token ", token.name(), " is suspended, since the database was restored; ",
+                     "an operator can run `temper token confirm ", token.name(), "`"));
+  }
   if (token.role() != needed && (token.role() != v1::ROLE_OPERATOR || needed != v1::ROLE_USER)) {
     return absl::PermissionDeniedError(absl::StrCat("this needs the ", ShortName(needed),
                                                     " role, and token ", token.name(), " has the ",
@@ -187,32 +161,52 @@ absl::StatusOr<v1::Token> Access::CreateToken(const v1::Token& request) {
       now->FindTeam(request.team()) == nullptr) {
     return BadField("token.team", "must be a team of the controller's configuration");
   }
+  if (const auto& end = request.expire_time(); HasExpired(request) || end.seconds() > kEndOfTime ||
+                                               end.nanos() < 0 || end.nanos() > 999'999'999) {
+    return BadField("token.expire_time", "must be in the future, and before the year 10000");
+  }
   return AddToken(request, NewSecret());
 }
 
 absl::StatusOr<v1::Token> Access::AddToken(v1::Token token, const std::string& secret) {
   token.clear_secret();
+  token.clear_suspended();
   token.mutable_create_time()->set_seconds(absl::ToUnixSeconds(absl::Now()));
   const std::string hash = Sha256().Add(secret).Hex();
   const absl::MutexLock lock(mutex_);
-  for (const auto& [other_hash, other] : tokens_) {
-    if (other.name() == token.name()) {
-      return absl::AlreadyExistsError(absl::StrCat("a token is already called ", token.name()));
-    }
+  if (FindNamed(token.name()).ok()) {
+    return absl::AlreadyExistsError(absl::StrCat("a token is already called ", token.name()));
   }
   ABSL_RETURN_IF_ERROR(
-      store_.Write({.puts = {{Store::Table::kTokens, {hash, token.SerializeAsString()}}}}));
+      store_.Write({Store::Put(Store::Table::kTokens, hash, token.SerializeAsString())}));
   tokens_[hash] = token;
   token.set_secret(secret);
   return token;
 }
 
-absl::Status Access::RevokeToken(const std::string& name) {
-  const absl::MutexLock lock(mutex_);
+absl::StatusOr<Access::Tokens::iterator> Access::FindNamed(const std::string& name) {
   const auto found =
       std::ranges::find_if(tokens_, [&](const auto& entry) { return entry.second.name() == name; });
   if (found == tokens_.end()) return absl::NotFoundError(absl::StrCat("no token is called ", name));
-  ABSL_RETURN_IF_ERROR(store_.Write({.erasures = {{Store::Table::kTokens, found->first}}}));
+  return found;
+}
+
+absl::StatusOr<v1::Token> Access::ConfirmToken(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(const auto found, FindNamed(name));
+  v1::Token token = found->second;
+  token.clear_suspended();
+  ABSL_RETURN_IF_ERROR(
+      store_.Write({Store::Put(Store::Table::kTokens, found->first, token.SerializeAsString())}));
+  return found->second = token;
+}
+
+absl::Status Access::RevokeToken(const std::string& name) {
+  const absl::MutexLock lock(mutex_);
+  ABSL_ASSIGN_OR_RETURN(const auto found, FindNamed(name));
+  ABSL_RETURN_IF_ERROR(NoteRevoked(state_dir_, found->first));
+  // If the database cannot take this, the next start erases the token by the list.
+  store_.Write({Store::Erase(Store::Table::kTokens, found->first)}).IgnoreError();
   tokens_.erase(found);
   return absl::OkStatus();
 }

@@ -9,6 +9,8 @@
 #include "common/rpc.h"
 #include "common/text.h"
 #include "server/dispatch.h"
+#include "server/orders.h"
+#include "server/webhooks.h"
 
 namespace temper {
 namespace {
@@ -22,7 +24,9 @@ constexpr double kLongestRoundSeconds = 1;
 // Lets the calls that waited for one part of a round in before the next.
 constexpr absl::Duration kBreath = absl::Microseconds(200);
 // While the loop is held up, workers then wait for it, and their reports take no more memory.
-constexpr size_t kMaxInbox = 10'000;
+constexpr size_t kMaxInboxBytes = 32 << 20;
+// Events and log lines that the store has refused.
+constexpr size_t kMaxUnstored = 10'000;
 // An answer that changes no order only lets the worker forget events, which can wait.
 constexpr int kEventsPerAnswer = 32;
 constexpr double kForgetLostSeconds = 24 * 3600;
@@ -31,26 +35,18 @@ double SteadySeconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-v1::WorkerState StateOf(const WorkerEntry& worker) {
-  if (worker.lost) return v1::WORKER_STATE_LOST;
-  if (worker.link == nullptr) return v1::WORKER_STATE_UNREACHABLE;
-  if (!worker.winding_down()) return v1::WORKER_STATE_READY;
-  return worker.tasks.empty() ? v1::WORKER_STATE_DRAINED : v1::WORKER_STATE_DRAINING;
-}
-
-v1::Worker View(const WorkerEntry& worker) {
-  v1::Worker view;
-  view.set_name(worker.name());
-  view.set_state(StateOf(worker));
-  view.set_address(worker.report.address());
-  *view.mutable_devices() = worker.report.devices();
-  const auto assignments = Assignments(worker);
-  for (v1::WorkerDevice& device : *view.mutable_devices()) {
-    if (worker.lost) device.clear_job_id();
-    const auto given = assignments.find(device.id());
-    if (given != assignments.end()) device.set_job_id(given->second->job().id());
-  }
-  return view;
+v1::WorkerRecord RecordOf(const WorkerEntry& worker) {
+  v1::WorkerRecord record;
+  // Only a worker that said goodbye is not waited for after a restart.
+  const bool left = worker.lost && worker.report.leaving();
+  record.set_state(left ? v1::WORKER_STATE_LOST : v1::WORKER_STATE_READY);
+  if (worker.drained) record.set_state(v1::WORKER_STATE_DRAINED);
+  *record.mutable_devices() = worker.report.devices();
+  record.set_host_memory_bytes(worker.report.host_memory_bytes());
+  record.set_fault(worker.fault);
+  *record.mutable_fault_time() = ToTimestamp(worker.fault_time);
+  record.set_faults(worker.faults);
+  return record;
 }
 
 bool SameDevices(const v1::WorkerReport& a, const v1::WorkerReport& b) {
@@ -65,6 +61,10 @@ Cluster::Cluster(Store& store, Access& access, const RecoveryPolicy& policy, fs:
     : store_(store),
       access_(access),
       home_(std::move(home)),
+      jobs_(store,
+            [&access](const JobEntry& entry, const v1::JobEvent& event, Store::Batch& batch) {
+              QueueWebhooks(*access.config(), entry.job(), event, batch);
+            }),
       runs_(jobs_, fleet_, policy),
       queue_wait_({1, 10, 60, 600, 3600, 6 * 3600, 24 * 3600}),
       pass_seconds_({0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1}) {}
@@ -74,14 +74,18 @@ absl::StatusOr<std::unique_ptr<Cluster>> Cluster::Open(Store& store, Access& acc
                                                        fs::path home) {
   std::unique_ptr<Cluster> cluster(new Cluster(store, access, policy, std::move(home)));
   const absl::MutexLock lock(cluster->mutex_);
-  ABSL_RETURN_IF_ERROR(cluster->jobs_.Load(store));
+  ABSL_RETURN_IF_ERROR(cluster->jobs_.Load());
   ABSL_ASSIGN_OR_RETURN(const std::vector<Store::Row> rows, store.ReadAll(Store::Table::kWorkers));
   for (const Store::Row& row : rows) {
-    v1::Worker saved;
+    v1::WorkerRecord saved;
     if (!saved.ParseFromString(row.data)) return absl::DataLossError("a stored worker is corrupt");
     WorkerEntry& worker = cluster->fleet_[row.key];
     worker.report.set_name(row.key);
     *worker.report.mutable_devices() = saved.devices();
+    worker.report.set_host_memory_bytes(saved.host_memory_bytes());
+    worker.fault = saved.fault();
+    worker.fault_time = FromTimestamp(saved.fault_time());
+    worker.faults = saved.faults();
     worker.drained = saved.state() == v1::WORKER_STATE_DRAINED;
     worker.lost = saved.state() == v1::WORKER_STATE_LOST;
     worker.report.set_leaving(worker.lost);
@@ -114,16 +118,23 @@ void Cluster::Tick(double elapsed_seconds) {
   const std::shared_ptr<const Config> config = access_.config();
   {
     const absl::MutexLock lock(mutex_);
+    jobs_.Evict();
     ReadInbox();
-    unchecked_seconds_ += elapsed_seconds;
-    if (unchecked_seconds_ >= kCheckSeconds) runs_.Advance(std::exchange(unchecked_seconds_, 0));
+    // While the store fails no order goes out, so no time may count against anybody.
+    if (!store_fails_) unchecked_seconds_ += elapsed_seconds;
+    if (unchecked_seconds_ >= kCheckSeconds) {
+      runs_.Advance(std::exchange(unchecked_seconds_, 0), *config);
+      deliveries_.Advance(runs_.now());
+    }
     Commit().IgnoreError();  // The last part of the round tries again.
+    const absl::MutexLock inbox_lock(inbox_mutex_);
+    backed_up_ = jobs_.pending().size() > kMaxUnstored;
   }
   absl::SleepFor(kBreath);
   {
     const absl::MutexLock lock(mutex_);
     needs_dispatch_ |= runs_.TakeFreed() || runs_.now() - dispatch_time_ >= kDispatchSeconds;
-    if (std::exchange(needs_dispatch_, false)) {
+    if (!store_fails_ && std::exchange(needs_dispatch_, false)) {
       const double start = SteadySeconds();
       Dispatch(*config, jobs_, fleet_, runs_, queue_wait_);
       pass_seconds_.Observe(SteadySeconds() - start);
@@ -136,7 +147,7 @@ void Cluster::Tick(double elapsed_seconds) {
     ABSL_LOG_EVERY_N_SEC(ERROR, 10) << status.message();
     return;
   }
-  OrderWriter orders(fleet_, *config);
+  OrderWriter orders(fleet_, *config, deliveries_);
   for (auto& [name, worker] : fleet_) {
     if (worker.link != nullptr && std::exchange(worker.needs_orders, false)) {
       worker.link->Send(orders.For(worker));
@@ -146,30 +157,31 @@ void Cluster::Tick(double elapsed_seconds) {
 
 absl::Status Cluster::Commit() {
   Store::Batch batch;
-  for (const auto& [name, worker] : fleet_) {
-    if (worker.lost && !worker.drained && runs_.now() - worker.heard_time > kForgetLostSeconds) {
-      batch.erasures.emplace_back(Store::Table::kWorkers, name);
-    } else if (worker.needs_saving) {
-      v1::Worker saved;
-      // Only a worker that said goodbye is not waited for after a restart.
-      const bool left = worker.lost && worker.report.leaving();
-      saved.set_state(left ? v1::WORKER_STATE_LOST : v1::WORKER_STATE_READY);
-      if (worker.drained) saved.set_state(v1::WORKER_STATE_DRAINED);
-      *saved.mutable_devices() = worker.report.devices();
-      batch.puts.push_back({Store::Table::kWorkers, {name, saved.SerializeAsString()}});
+  auto forgotten = [&](const auto& named) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    const WorkerEntry& worker = named.second;
+    return worker.lost && !worker.drained && worker.ending.empty() &&
+           runs_.now() - worker.heard_time > kForgetLostSeconds;
+  };
+  for (const auto& named : fleet_) {
+    if (forgotten(named)) {
+      batch.push_back(Store::Erase(Store::Table::kWorkers, named.first));
+    } else if (named.second.needs_saving) {
+      batch.push_back(Store::Put(Store::Table::kWorkers, named.first,
+                                 RecordOf(named.second).SerializeAsString()));
     }
   }
-  ABSL_RETURN_IF_ERROR(jobs_.Commit(store_, batch));
-  for (const auto& [table, row] : batch.puts) fleet_.at(row.key).needs_saving = false;
-  for (const auto& [table, name] : batch.erasures) fleet_.erase(name);
-  return absl::OkStatus();
+  const bool any = !batch.empty();
+  absl::Status status = jobs_.Commit(std::move(batch));
+  store_fails_ = !status.ok();
+  if (!status.ok() || !any) return status;
+  for (auto& [name, worker] : fleet_) worker.needs_saving = false;
+  std::erase_if(fleet_, forgotten);
+  return status;
 }
 
 void Cluster::WindDown(WorkerEntry& worker) {
   for (const auto& [id, entry] : worker.tasks) {
-    if (entry->record.run().training()) {
-      runs_.RequestYield(*entry, absl::StrCat("to leave worker ", worker.name()));
-    }
+    if (entry->record.run().training()) runs_.RequestStop(*entry, v1::STOP_REASON_DRAIN);
   }
 }
 
@@ -181,8 +193,11 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
   }
   if (!IsPlainName(report.name())) return BadField("name", kPlainNameRule);
   {
+    const size_t bytes = report.ByteSizeLong();
     const absl::MutexLock lock(inbox_mutex_);
-    if (links_.contains(&link) && inbox_.size() < kMaxInbox) {
+    if (backed_up_) return absl::UnavailableError("the controller's database cannot be written");
+    if (links_.contains(&link) && inbox_bytes_ < kMaxInboxBytes) {
+      inbox_bytes_ += bytes;
       inbox_.emplace_back(&link, std::move(report));
       woken_ = true;
       return absl::OkStatus();
@@ -192,11 +207,17 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
   ReadInbox();
   WorkerEntry& worker = fleet_[report.name()];
   if (worker.report.instance() != report.instance()) {
-    if (worker.link != nullptr) {
+    // After the controller's restart, the first of two to find it need not be the one with the
+    // work.
+    const bool stranger = !worker.tasks.empty() && !worker.report.identity().empty() &&
+                          worker.report.identity() != report.identity();
+    if (worker.link != nullptr || stranger) {
       return absl::AlreadyExistsError(absl::StrCat("another worker called ", report.name(),
-                                                   " is connected; give each its own --name"));
+                                                   " is at work; give each its own --name"));
     }
     runs_.LoseParts(worker, "was restarted");
+    // Whoever has mended a host starts its worker again.
+    if (!worker.report.instance().empty()) worker.fault.clear();
     worker.needs_saving = true;
   }
   if (worker.link != &link) {
@@ -215,6 +236,7 @@ absl::Status Cluster::Report(WorkerLink& link, v1::WorkerReport report) {
 void Cluster::ReadInbox() {
   absl::ReleasableMutexLock lock(inbox_mutex_);
   auto reports = std::exchange(inbox_, {});
+  inbox_bytes_ = 0;
   lock.Release();
   for (auto& [link, report] : reports) {
     // On its next link, a worker sends again whatever was not stored.
@@ -234,10 +256,12 @@ void Cluster::Hear(WorkerEntry& worker, v1::WorkerReport report) {
   for (const v1::TaskReport& task : tasks) {
     worker.reported_tasks.insert(task.id());
     runs_.Apply(worker, task);
+    deliveries_.Apply(worker, task);
     worker.needs_orders |= std::ranges::any_of(task.events(), [](const v1::TaskEvent& event) {
       return event.sequence() % kEventsPerAnswer == 0;
     });
   }
+  runs_.DropRestoredParts(worker);
   if (worker.winding_down()) WindDown(worker);
   worker.needs_orders |= worker.report.leaving() ||
                          !std::ranges::equal(worker.reported_tasks, std::views::keys(worker.tasks));
@@ -263,61 +287,24 @@ void Cluster::Disconnect(WorkerLink& link, const std::string& name) {
   }
 }
 
-v1::ListWorkersResponse Cluster::ListWorkers() {
-  const absl::MutexLock lock(mutex_);
-  v1::ListWorkersResponse response;
-  for (const auto& [name, worker] : fleet_) *response.add_workers() = View(worker);
-  return response;
-}
-
 absl::StatusOr<v1::Worker> Cluster::SetDrained(const std::string& name, bool drained) {
   const absl::MutexLock lock(mutex_);
   const auto found = fleet_.find(name);
   if (found == fleet_.end()) return absl::NotFoundError(absl::StrCat("no worker is called ", name));
   WorkerEntry& worker = found->second;
-  worker.drained = drained;
+  WorkerEntry changed = worker;
+  changed.drained = drained;
+  if (!drained) {
+    changed.fault.clear();
+    changed.faults = 0;
+  }
+  ABSL_RETURN_IF_ERROR(store_.Write(
+      {Store::Put(Store::Table::kWorkers, name, RecordOf(changed).SerializeAsString())}));
+  worker = std::move(changed);
   if (drained) WindDown(worker);
-  worker.needs_saving = needs_dispatch_ = true;
+  needs_dispatch_ = true;
   Wake();
-  v1::Worker view = View(worker);
-  ABSL_RETURN_IF_ERROR(Commit());
-  return view;
-}
-
-void Cluster::Collect(Scrape& scrape) {
-  const absl::MutexLock lock(mutex_);
-  for (int number = v1::JobState_MIN + 1; number <= v1::JobState_MAX; ++number) {
-    const auto state = static_cast<v1::JobState>(number);
-    const auto count = std::ranges::count_if(jobs_.InState(state),
-                                             [](const auto& job) { return !job.second->query; });
-    scrape.Gauge("temper_jobs", "Jobs by state.", {{"state", ShortName(state)}}, count);
-  }
-  std::map<v1::WorkerState, int> workers;
-  int left = 0;
-  std::map<std::string, int> gpus = {{"free", 0}, {"busy", 0}, {"unavailable", 0}};
-  for (const auto& [name, worker] : fleet_) {
-    const v1::Worker view = View(worker);
-    // One that was stopped or drained on purpose should raise no alert.
-    ++(worker.lost && worker.winding_down() ? left : workers[view.state()]);
-    for (const v1::WorkerDevice& device : view.devices()) {
-      if (device.kind() != v1::DEVICE_CUDA) continue;
-      const bool offered = view.state() == v1::WORKER_STATE_READY && device.problem().empty();
-      ++gpus[!device.job_id().empty() ? "busy" : offered ? "free" : "unavailable"];
-    }
-  }
-  for (const auto& [state, count] : gpus) {
-    scrape.Gauge("temper_gpus", "GPUs by state.", {{"state", state}}, count);
-  }
-  for (int number = v1::WorkerState_MIN + 1; number <= v1::WorkerState_MAX; ++number) {
-    const auto state = static_cast<v1::WorkerState>(number);
-    scrape.Gauge("temper_workers", "Workers by state.", {{"state", ShortName(state)}},
-                 workers[state]);
-  }
-  scrape.Gauge("temper_workers", "Workers by state.", {{"state", "left"}}, left);
-  scrape.Distribution("temper_queue_wait_seconds", "Time from queueing to an attempt's start.", {},
-                      queue_wait_);
-  scrape.Distribution("temper_scheduling_pass_seconds", "Time that a scheduling pass takes.", {},
-                      pass_seconds_);
+  return ViewOf(worker);
 }
 
 }  // namespace temper

@@ -4,37 +4,35 @@
 #include <limits>
 #include <unordered_map>
 
-#include "absl/time/clock.h"
-#include "common/job.h"
+#include "absl/strings/match.h"
+#include "server/scheduler/elastic.h"
+#include "server/usage.h"
 
 namespace temper {
 namespace {
 
-// Whether the job may begin a run now.
-bool IsReady(JobEntry& entry, JobTable& jobs, absl::Time now) {
-  if (entry.record.has_run()) return false;
-  if (!entry.record.has_retry_time()) return true;
-  if (FromTimestamp(entry.record.retry_time()) > now) return false;
+using Suspect = v1::JobRecord::Suspect;
+
+// A job whose retry is this near keeps its devices, since another would hardly have loaded.
+constexpr double kHoldSeconds = 30;
+// Like hosts differ by a few MiB, and the scheduler is quickest with few kinds of them.
+constexpr int64_t kMemoryGrain = 64 << 20;
+
+// Seconds until the job may begin a run.
+double Delay(JobEntry& entry, JobTable& jobs) {
+  if (!entry.record.has_retry_time()) return 0;
+  if (const double late = SecondsSince(entry.record.retry_time()); late < 0) return -late;
   entry.record.clear_retry_time();
   jobs.Touch(entry);
-  return true;
+  return 0;
 }
 
-// For the largest GPU, on the host that has the most of them.
-v1::RankTask::Planning PlanningFor(const Fleet& fleet, v1::Device kind) {
-  std::pair<int64_t, int> best;
-  for (const auto& [name, worker] : fleet) {
-    if (worker.lost) continue;
-    std::map<int64_t, int> by_memory;
-    for (const v1::WorkerDevice& device : worker.report.devices()) {
-      if (device.kind() != kind) continue;
-      best = std::max(best, {device.memory_bytes(), ++by_memory[device.memory_bytes()]});
-    }
-  }
-  v1::RankTask::Planning planning;
-  planning.set_device_memory_bytes(best.first);
-  planning.set_ranks_per_host(best.second);
-  return planning;
+bool HasFailedOn(const JobEntry& entry, const WorkerEntry& worker) {
+  return std::ranges::count(entry.record.suspects(), worker.name(), &Suspect::worker) > 0;
+}
+
+bool Prepares(const WorkerEntry& worker) {
+  return worker.in_service() && worker.report.prepare_slots() > 0;
 }
 
 // Someone waits on a query, so those go first. Then the team with the fewest under way does.
@@ -53,30 +51,101 @@ void DispatchPreparing(JobTable& jobs, Fleet& fleet, Runs& runs) {
   if (idle.empty()) return;
 
   std::vector<std::tuple<bool, int, int, int64_t, JobEntry*>> waiting;
-  const absl::Time now = absl::Now();
   for (const auto& [ticket, entry] : jobs.InState(v1::JOB_STATE_PREPARING)) {
-    if (!IsReady(*entry, jobs, now)) continue;
+    if (entry->record.has_run() || Delay(*entry, jobs) > 0) continue;
     waiting.emplace_back(!entry->query, ~entry->job().spec().resources().priority(),
                          under_way[entry->job().team()]++, ticket, entry);
   }
   if (waiting.empty()) return;
   std::ranges::sort(waiting);
-  // Lost workers count, so that a job waits for their GPUs and does not crawl on a CPU.
-  const bool has_gpus = std::ranges::any_of(fleet, [](const auto& worker) {
-    const auto& devices = worker.second.report.devices();
-    return std::ranges::count(devices, v1::DEVICE_CUDA, &v1::WorkerDevice::kind) > 0;
-  });
+  const bool has_gpus = HasGpus(fleet);
   for (auto next = waiting.begin(); next != waiting.end() && !idle.empty(); ++next) {
     JobEntry& entry = *std::get<JobEntry*>(*next);
+    auto chosen =
+        std::ranges::find_if(idle, [&](auto& w) { return !HasFailedOn(entry, *w.second); });
+    if (chosen == idle.end()) {
+      auto untried = [&](auto& w) { return Prepares(w.second) && !HasFailedOn(entry, w.second); };
+      if (std::ranges::any_of(fleet, untried)) continue;
+      chosen = idle.begin();
+    }
     v1::ResourcesSpec& resources = *entry.mutable_job().mutable_spec()->mutable_resources();
     if (resources.device() == v1::DEVICE_AUTO) {
-      const bool for_gpu = entry.query && entry.query->planning.device_memory_bytes() > 0;
+      const bool for_gpu = !resources.gpu_models().empty() ||
+                           (entry.query && entry.query->planning.device_memory_bytes() > 0);
       resources.set_device(has_gpus || for_gpu ? v1::DEVICE_CUDA : v1::DEVICE_CPU);
     }
-    auto node = idle.extract(idle.begin());
+    auto node = idle.extract(chosen);
     runs.StartPreparing(entry, *node.mapped());
     if (--node.key() > 0) idle.insert(std::move(node));
   }
+}
+
+// A worker that is set aside is tried again early if some job cannot do without it.
+void ReturnWorkers(JobTable& jobs, Fleet& fleet, const Recovery& recovery) {
+  auto aside = [](const WorkerEntry& w) { return w.set_aside() && !w.lost && !w.winding_down(); };
+  if (std::ranges::none_of(fleet, [](auto& named) { return named.second.set_aside(); })) return;
+  std::map<v1::Device, bool> lacking;
+  for (const v1::Device kind : {v1::DEVICE_CUDA, v1::DEVICE_CPU}) {
+    int serving = 0;
+    int spare = 0;
+    for (const auto& [name, worker] : fleet) {
+      if (worker.in_service()) serving += worker.SoundDevices(kind);
+      if (aside(worker)) spare += worker.SoundDevices(kind);
+    }
+    lacking[kind] = std::ranges::any_of(jobs.InState(v1::JOB_STATE_QUEUED), [&](auto& queued) {
+      const v1::ResourcesSpec& asked = queued.second->job().spec().resources();
+      const int least = asked.min_ranks() > 0 ? asked.min_ranks() : asked.ranks();
+      return asked.device() == kind && least > serving && least <= serving + spare;
+    });
+  }
+  const bool lacks_preparer =
+      !jobs.InState(v1::JOB_STATE_PREPARING).empty() &&
+      std::ranges::none_of(fleet, [](auto& w) { return Prepares(w.second); });
+  for (auto& [name, worker] : fleet) {
+    bool needed = lacks_preparer && worker.report.prepare_slots() > 0;
+    for (const auto& [kind, lacks] : lacking) needed |= lacks && worker.SoundDevices(kind) > 0;
+    recovery.ReturnIfDue(worker, needed);
+  }
+}
+
+v1::WaitReason ReasonFor(scheduler::Wait wait) {
+  switch (wait) {
+    case scheduler::Wait::kFleetTooSmall:
+      return v1::WAIT_REASON_FLEET_TOO_SMALL;
+    case scheduler::Wait::kQuotaTooSmall:
+      return v1::WAIT_REASON_QUOTA_TOO_SMALL;
+    case scheduler::Wait::kQuotaInUse:
+      return v1::WAIT_REASON_QUOTA;
+    case scheduler::Wait::kOthersYielding:
+      return v1::WAIT_REASON_PREEMPTION;
+    default:
+      return v1::WAIT_REASON_DEVICES;
+  }
+}
+
+v1::StopReason ReasonFor(scheduler::Stop::Reason reason) {
+  if (reason == scheduler::Stop::Reason::kGrow) return v1::STOP_REASON_GROW;
+  return reason == scheduler::Stop::Reason::kReclaim ? v1::STOP_REASON_RECLAIM
+                                                     : v1::STOP_REASON_GIVE_WAY;
+}
+
+int WorthwhileRanks(const JobEntry& entry, const scheduler::RunningJob& running) {
+  const v1::JobRecord& record = entry.record;
+  const v1::JobProgress& progress = entry.job().progress();
+  // The pace is known from the second step on.
+  if (running.ranks == running.job.ranks || record.step_seconds() == 0 ||
+      progress.step() < entry.attempt().resumed_step() + 2) {
+    return 0;
+  }
+  // A save writes what a load reads, and starts no process.
+  constexpr double kRestartsPerStartup = 1.5;
+  return scheduler::WorthwhileRanks(
+      running.job,
+      {.ranks = running.ranks,
+       .micro_batches_per_step = entry.job().spec().training().micro_batches_per_step(),
+       .seconds_run = SecondsSince(entry.attempt().start_time()),
+       .seconds_left = (progress.steps() - progress.step()) * record.step_seconds(),
+       .restart_seconds = kRestartsPerStartup * record.startup_seconds()});
 }
 
 // The scheduler's view of one kind of device, and the way back from its indices.
@@ -84,44 +153,63 @@ class Problem {
  public:
   Problem(const Config& config, v1::Device kind) : config_(config), kind_(kind) {}
 
+  // Before any queued job.
   void AddWorker(const WorkerEntry& worker) {
     const std::map<std::string_view, JobEntry*> assignments = Assignments(worker);
     std::map<int, int> hosts;  // by model
     for (const v1::WorkerDevice& device : worker.report.devices()) {
       if (device.kind() != kind_) continue;
-      const bool usable = worker.in_service() && device.problem().empty();
-      if (const auto given = assignments.find(device.id()); given != assignments.end()) {
-        AddRunning(*given->second, ModelOf(device)).devices += usable ? 1 : 0;
-      } else if (usable || (worker.in_service() && device.problem() == kHeldByAnother)) {
-        const auto [host, is_new] = hosts.try_emplace(ModelOf(device), state_.hosts.size());
-        if (is_new) {
-          state_.hosts.push_back({.model = host->first});
-          free_.push_back({.worker = &worker});
-        }
-        const bool free = usable && worker.link != nullptr && device.job_id().empty();
-        ++(free ? state_.hosts[host->second].free : state_.hosts[host->second].away);
-        if (free) free_[host->second].devices.push_back(device.id());
+      const auto given = assignments.find(device.id());
+      auto* running = given == assignments.end() ? nullptr : &AddRunning(*given->second);
+      if (!worker.in_service() || !(device.problem().empty() || device.held())) continue;
+      const auto [found, is_new] = hosts.try_emplace(ModelOf(device), state_.hosts.size());
+      const int host = found->second;
+      if (is_new) {
+        state_.hosts.push_back({.model = found->first, .memory_share = MemoryShare(worker, kind_)});
+        free_.push_back({.worker = &worker});
+      }
+      if (running != nullptr) {
+        auto& slices = running->slices;
+        if (slices.empty() || slices.back().host != host) slices.push_back({.host = host});
+        ++slices.back().ranks;
+      } else if (worker.link != nullptr && !device.held() && device.job_id().empty()) {
+        ++state_.hosts[host].free;
+        free_[host].devices.push_back(device.id());
+      } else {
+        ++state_.hosts[host].away;
       }
     }
   }
 
-  void AddQueued(JobEntry& entry) {
-    state_.queued.push_back(Describe(entry));
+  void AddQueued(JobEntry& entry, bool held) {
+    scheduler::Job& job = state_.queued.emplace_back(InTeam(entry));
+    job.held = held;
+    job.promised = entry.wait == v1::WAIT_REASON_PREEMPTION;
+    if (entry.record.has_displace_time())
+      job.displace_time = UnixSeconds(entry.record.displace_time());
+    for (const Suspect& suspect : entry.record.suspects()) {
+      job.insists |= suspect.at_start();
+      for (int host = 0; host < std::ssize(free_); ++host) {
+        if (free_[host].worker->name() == suspect.worker()) job.suspect_hosts.push_back(host);
+      }
+    }
+    BarModels(entry, job);
     queued_.push_back(&entry);
   }
 
-  bool empty() const { return queued_.empty(); }
-
   void Solve(Runs& runs, Histogram& queue_wait) {
+    for (size_t i = 0; i < running_.size(); ++i) BarModels(*running_[i], state_.running[i].job);
     const scheduler::Decision decision = scheduler::Schedule(state_);
-    for (size_t i = 0; i < queued_.size(); ++i) queued_[i]->wait = decision.waits[i];
-    for (const int i : decision.preemptions) {
-      runs.RequestYield(*running_[i], "to give way to a job that comes first");
+    for (size_t i = 0; i < queued_.size(); ++i) {
+      queued_[i]->wait = ReasonFor(decision.waits[i]);
+      queued_[i]->position = decision.positions[i];
+    }
+    for (const scheduler::Stop& stop : decision.stops) {
+      runs.RequestStop(*running_[stop.job], ReasonFor(stop.reason));
     }
     for (const scheduler::Start& start : decision.starts) {
       JobEntry& entry = *queued_[start.job];
-      queue_wait.Observe(
-          absl::ToDoubleSeconds(absl::Now() - FromTimestamp(entry.record.queue_time())));
+      queue_wait.Observe(SecondsSince(entry.record.queue_time()));
       runs.StartAttempt(entry, TakeDevices(start), start.backfill);
     }
   }
@@ -143,33 +231,40 @@ class Problem {
     return model->second;
   }
 
-  scheduler::Job Describe(const JobEntry& entry) {
-    const v1::Job& job = entry.job();
-    const auto [team, is_new] = teams_.try_emplace(job.team(), state_.teams.size());
-    if (is_new) {
-      scheduler::Team& limits = state_.teams.emplace_back();
-      const auto* configured = config_.FindTeam(job.team());
-      if (configured != nullptr) limits.share = configured->share();
-      if (configured != nullptr && configured->has_quota()) limits.quota = configured->quota();
-      if (configured == nullptr && !config_.open()) limits.quota = 0;
+  void BarModels(const JobEntry& entry, scheduler::Job& job) const {
+    for (const auto& [model, index] : models_) {
+      if (!Accepts(entry.job().spec().resources(), model.first)) job.barred_models.push_back(index);
     }
-    return {.ticket = entry.record.ticket(),
-            .team = team->second,
-            .priority = job.spec().resources().priority(),
-            .ranks = job.spec().resources().ranks(),
-            .min_memory = job.plan().min_memory_bytes()};
   }
 
-  scheduler::RunningJob& AddRunning(JobEntry& entry, int model) {
+  scheduler::Job InTeam(const JobEntry& entry) {
+    const auto [team, is_new] = teams_.try_emplace(entry.job().team(), state_.teams.size());
+    if (is_new) {
+      scheduler::Team& limits = state_.teams.emplace_back();
+      if (const Config::Team* configured = config_.FindTeam(entry.job().team())) {
+        limits = {configured->has_quota() ? configured->quota() : limits.quota, configured->share(),
+                  configured->guaranteed()};
+      } else if (!config_.open()) {
+        limits.quota = 0;
+      }
+    }
+    scheduler::Job job = Describe(entry);
+    job.team = team->second;
+    return job;
+  }
+
+  scheduler::RunningJob& AddRunning(JobEntry& entry) {
     const auto [index, is_new] = running_index_.try_emplace(&entry, running_.size());
     if (is_new) {
       const v1::JobRecord::Run& run = entry.record.run();
       running_.push_back(&entry);
       state_.running.push_back(
-          {.job = Describe(entry),
-           .model = model,
+          {.job = InTeam(entry),
+           .ranks = RanksOf(entry.attempt()),
+           .start_time = UnixSeconds(entry.record.tenure_time()),
            .backfill = run.backfill(),
-           .yielding = run.killing() || run.pause_requested() || !run.yield_reason().empty()});
+           .yielding = run.killing() || run.has_failure() || entry.attempt().stop_reason()});
+      state_.running.back().worthwhile_ranks = WorthwhileRanks(entry, state_.running.back());
     }
     return state_.running[index->second];
   }
@@ -195,81 +290,78 @@ class Problem {
   std::map<std::pair<std::string_view, int64_t>, int> models_;
   std::unordered_map<std::string_view, int> teams_;
   std::unordered_map<JobEntry*, int> running_index_;
-  std::vector<FreeDevices> free_;
+  std::vector<FreeDevices> free_;  // by host
   std::vector<JobEntry*> queued_;
   std::vector<JobEntry*> running_;
 };
 
 }  // namespace
 
-v1::Task OrderWriter::TaskFor(const JobEntry& entry, int part) {
-  const v1::Job& job = entry.job();
-  v1::Task task;
-  task.set_job_id(job.id());
-  *task.mutable_spec() = job.spec();
-  if (!config_.open()) {
-    // A team that was removed is left with no folders, so its tasks are refused.
-    v1::Task::Confinement& confinement = *task.mutable_confinement();
-    confinement.set_team(job.team());
-    if (const auto* team = config_.FindTeam(job.team())) {
-      *confinement.mutable_folders() = team->folders();
+scheduler::Job Describe(const JobEntry& entry) {
+  const v1::JobSpec& spec = entry.job().spec();
+  const v1::ResourcesSpec& asked = spec.resources();
+  auto convert = [&](const v1::JobRecord::Needs& needs) {
+    // A job may use all the host memory that it names.
+    const auto named = static_cast<int64_t>(asked.host_memory_gib() * (1 << 30));
+    if (named == 0) {
+      return scheduler::Needs{needs.min_memory_bytes(), needs.fast_memory_bytes(),
+                              needs.min_host_memory_bytes(), needs.min_total_memory_bytes()};
     }
-    const auto token = config_.hub_tokens.find(job.team());
-    if (token != config_.hub_tokens.end() && !entry.record.run().training()) {
-      confinement.set_hub_token(token->second);
-    }
+    return scheduler::Needs{
+        std::max(needs.min_memory_bytes(), needs.min_total_memory_bytes() - named),
+        needs.fast_memory_bytes(), named};
+  };
+  scheduler::Job job{.ticket = entry.record.ticket(),
+                     .priority = asked.priority(),
+                     .ranks = asked.ranks(),
+                     .needs = convert(NeedsOf(entry.record))};
+  if (entry.record.has_needs_at_min_ranks()) {
+    job.needs_on_fewer = convert(entry.record.needs_at_min_ranks());
+    job.fewer_ranks = scheduler::FewerRanks({asked.ranks(), asked.min_ranks(),
+                                             spec.training().micro_batches_per_step(),
+                                             std::max(1, asked.shard_group())});
   }
-  if (entry.record.run().training()) {
-    v1::Task::Train& train = *task.mutable_train();
-    *train.mutable_inputs() = entry.record.inputs();
-    train.set_attempt(entry.attempt().number());
-    *train.mutable_hosts() = entry.attempt().hosts();
-    train.set_host(part);
-  } else if (entry.query && entry.query->preview) {
-    *task.mutable_preview() = *entry.query->preview;
-  } else {
-    const auto [planning, is_new] = plannings_.try_emplace(job.spec().resources().device());
-    if (is_new) planning->second = PlanningFor(fleet_, planning->first);
-    *task.mutable_plan() = planning->second;
-    if (entry.query) task.mutable_plan()->MergeFrom(entry.query->planning);
-  }
-  return task;
+  return job;
+}
+
+bool Accepts(const v1::ResourcesSpec& resources, std::string_view name) {
+  return resources.gpu_models().empty() ||
+         std::ranges::any_of(resources.gpu_models(), [&](const std::string& part) {
+           return absl::StrContainsIgnoreCase(name, part);
+         });
+}
+
+int64_t MemoryShare(const WorkerEntry& worker, v1::Device kind) {
+  const auto devices = std::ranges::count(worker.report.devices(), kind, &v1::WorkerDevice::kind);
+  return devices == 0 ? 0
+                      : worker.report.host_memory_bytes() / devices / kMemoryGrain * kMemoryGrain;
 }
 
 void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
               Histogram& queue_wait) {
+  ReturnWorkers(jobs, fleet, runs.recovery());
   DispatchPreparing(jobs, fleet, runs);
-  const absl::Time now = absl::Now();
-  Problem gpus(config, v1::DEVICE_CUDA);
-  Problem cpus(config, v1::DEVICE_CPU);
-  for (const auto& [ticket, entry] : jobs.InState(v1::JOB_STATE_QUEUED)) {
-    if (!IsReady(*entry, jobs, now)) continue;
-    (entry->job().spec().resources().device() == v1::DEVICE_CPU ? cpus : gpus).AddQueued(*entry);
-  }
-  for (Problem* problem : {&gpus, &cpus}) {
-    if (problem->empty()) continue;
-    for (const auto& [name, worker] : fleet) problem->AddWorker(worker);
-    problem->Solve(runs, queue_wait);
-  }
-}
-
-v1::Orders OrderWriter::For(const WorkerEntry& worker) {
-  v1::Orders orders;
-  for (const auto& [id, entry] : worker.tasks) {
-    const v1::JobRecord::Run& run = entry->record.run();
-    const int part = PartIndex(*entry, worker);
-    v1::TaskOrder& order = *orders.add_tasks();
-    order.set_id(id);
-    if (!worker.reported_tasks.contains(id)) {
-      *order.mutable_task() = TaskFor(*entry, part);
+  for (const v1::Device kind : {v1::DEVICE_CUDA, v1::DEVICE_CPU}) {
+    auto waits = [&](const auto& job) {
+      return job.second->job().spec().resources().device() == kind;
+    };
+    auto may_grow = [&](const auto& job) {
+      return waits(job) && job.second->record.has_needs_at_min_ranks();
+    };
+    const JobTable::ByTicket& queued = jobs.InState(v1::JOB_STATE_QUEUED);
+    if (std::ranges::none_of(queued, waits) &&
+        std::ranges::none_of(jobs.InState(v1::JOB_STATE_RUNNING), may_grow)) {
+      continue;
     }
-    order.set_pause(run.pause_requested() || !run.yield_reason().empty());
-    order.set_kill(run.killing());
-    order.set_traces(run.traces());
-    order.set_rendezvous(run.rendezvous());
-    order.set_stored_sequence(run.parts(part).stored_sequence());
+    Problem problem(config, kind);
+    for (const auto& [name, worker] : fleet) problem.AddWorker(worker);
+    for (const auto& job : queued) {
+      if (!waits(job) || job.second->record.has_run()) continue;
+      const double delay = Delay(*job.second, jobs);
+      if (delay <= kHoldSeconds) problem.AddQueued(*job.second, /*held=*/delay > 0);
+    }
+    problem.Solve(runs, queue_wait);
   }
-  return orders;
 }
 
 }  // namespace temper

@@ -1,10 +1,11 @@
-// Gives waiting jobs to workers, and tells workers what they have been given.
+// Gives waiting jobs to workers.
 #ifndef TEMPER_SERVER_DISPATCH_H_
 #define TEMPER_SERVER_DISPATCH_H_
 
 #include "common/metrics.h"
-#include "server/access.h"
+#include "server/config.h"
 #include "server/runs.h"
+#include "server/scheduler/scheduler.h"
 
 namespace temper {
 
@@ -13,20 +14,12 @@ namespace temper {
 void Dispatch(const Config& config, JobTable& jobs, Fleet& fleet, Runs& runs,
               Histogram& queue_wait);
 
-// Writes the orders of one round. The fleet must not change meanwhile.
-class OrderWriter {
- public:
-  OrderWriter(const Fleet& fleet, const Config& config) : fleet_(fleet), config_(config) {}
-  v1::Orders For(const WorkerEntry& worker);
-
- private:
-  v1::Task TaskFor(const JobEntry& entry, int part);
-
-  const Fleet& fleet_;
-  const Config& config_;
-  // Each takes a look at every device, so it is found once.
-  std::map<v1::Device, v1::RankTask::Planning> plannings_;
-};
+// The job as the scheduler sees it, without what refers to teams, models and hosts.
+scheduler::Job Describe(const JobEntry& entry);
+// Whether resources.gpu_models allows a device of that name.
+bool Accepts(const v1::ResourcesSpec& resources, std::string_view name);
+// The host memory that goes with each of the worker's devices of a kind.
+int64_t MemoryShare(const WorkerEntry& worker, v1::Device kind);
 
 }  // namespace temper
 

@@ -1,5 +1,10 @@
 #include "server/files.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "absl/strings/ascii.h"
+#include "absl/time/clock.h"
 #include "common/text.h"
 #include "common/transfer.h"
 #include "server/sha256.h"
@@ -8,6 +13,17 @@ namespace temper {
 namespace {
 
 constexpr int kMaxUploadedFiles = 10'000;
+constexpr size_t kUploadNameLength = 32;
+constexpr std::string_view kExpiredPrefix = ".expired-";
+
+// An upload that finds its folder there must not see that expire in the same moment.
+constinit absl::Mutex publishing_mutex(absl::kConstInit);
+
+absl::Status RemoveAll(const fs::path& folder) {
+  std::error_code error;
+  fs::remove_all(folder, error);
+  return absl::ErrnoToStatus(error.value(), "cannot remove " + folder.string());
+}
 
 absl::Status SendTree(const fs::path& output, const fs::path& relative,
                       const std::function<bool(const v1::FileChunk&)>& write) {
@@ -31,10 +47,26 @@ absl::Status SendTree(const fs::path& output, const fs::path& relative,
 
 }  // namespace
 
+fs::path UploadsIn(const fs::path& home) { return home / "uploads"; }
+
+bool IsUpload(const fs::path& folder) {
+  const std::string name = folder.filename();
+  // An upload that is under way changes its files, and not its folder.
+  if (name.starts_with(".receiving-"))
+    return IsUntouchedSince(folder, absl::Now() - absl::Hours(24));
+  return name.starts_with(kExpiredPrefix) ||
+         (name.size() == kUploadNameLength && std::ranges::all_of(name, absl::ascii_isxdigit));
+}
+
+void MakeNewFolders(const v1::Team& team) {
+  for (const std::string& folder : team.folders()) mkdir(folder.c_str(), 0777);
+}
+
 absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
                                        const std::function<bool(v1::UploadFilesRequest*)>& read,
                                        const std::function<bool()>& cancelled) {
-  const fs::path uploads = fs::path(team.home()) / "uploads";
+  MakeNewFolders(team);
+  const fs::path uploads = UploadsIn(team.home());
   if (!team.folders().empty() &&
       !IsUnder(uploads, {team.folders().begin(), team.folders().end()})) {
     return absl::PermissionDeniedError(
@@ -64,9 +96,11 @@ absl::StatusOr<fs::path> ReceiveUpload(const v1::Team& team,
   }
   if (cancelled()) return absl::CancelledError("the upload was cut short");
   if (files == 0) return BadField("chunk", "is missing: the upload has no file");
-  fs::path target = uploads / hash.Hex().substr(0, 32);
+  fs::path target = uploads / hash.Hex().substr(0, kUploadNameLength);
+  const absl::MutexLock lock(publishing_mutex);
   absl::Status published = receiver.Publish(target);
   if (!published.ok() && !absl::IsAlreadyExists(published)) return published;
+  utimensat(AT_FDCWD, target.c_str(), nullptr, 0);
   return target;
 }
 
@@ -85,10 +119,37 @@ absl::Status SendResults(const fs::path& output, const std::string& file,
     }
     return SendTree(output, real.lexically_relative(output), write);
   }
-  for (const char* name : {"metrics.jsonl", "report.html", "adapter", "model"}) {
+  for (const char* name : {"metrics.jsonl", "report.html", "tensorboard", "adapter", "model"}) {
     ABSL_RETURN_IF_ERROR(SendTree(output, name, write));
   }
   return absl::OkStatus();
+}
+
+bool IsUntouchedSince(const fs::path& folder, absl::Time time) {
+  struct stat status = {};
+  return lstat(folder.c_str(), &status) == 0 && absl::TimeFromTimespec(status.st_mtim) < time;
+}
+
+absl::StatusOr<bool> RemoveIfUntouched(const fs::path& folder, absl::Time time) {
+  const fs::path expired = folder.parent_path() / absl::StrCat(kExpiredPrefix, RandomHex(6));
+  {
+    const absl::MutexLock lock(publishing_mutex);
+    if (!IsUntouchedSince(folder, time)) return false;
+    if (rename(folder.c_str(), expired.c_str()) != 0) {
+      return absl::ErrnoToStatus(errno, "cannot remove " + folder.string());
+    }
+  }
+  ABSL_RETURN_IF_ERROR(RemoveAll(expired));
+  return true;
+}
+
+Statement TrashFolder(const fs::path& folder) {
+  return {"REPLACE INTO trashed_folders VALUES (?)", {folder.string()}};
+}
+
+absl::Status RemoveTrashedFolder(Store& store, const fs::path& folder) {
+  ABSL_RETURN_IF_ERROR(RemoveAll(folder));
+  return store.Write({{"DELETE FROM trashed_folders WHERE path = ?", {folder.string()}}});
 }
 
 }  // namespace temper

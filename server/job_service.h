@@ -6,11 +6,13 @@
 
 #include "grpcpp/impl/service_type.h"
 #include "grpcpp/server_context.h"
+#include "server/audit.h"
 #include "server/cluster.h"
 
 namespace temper {
 
-std::unique_ptr<grpc::Service> MakeJobService(Cluster& cluster, Access& access, Store& store);
+std::unique_ptr<grpc::Service> MakeJobService(Cluster& cluster, Access& access, Store& store,
+                                              AuditLog& audit);
 
 inline std::string AuthorizationOf(const grpc::ServerContextBase& context) {
   const auto found = context.client_metadata().find("authorization");

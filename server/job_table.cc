@@ -1,192 +1,141 @@
 #include "server/job_table.h"
 
 #include "absl/log/absl_log.h"
-#include "absl/time/clock.h"
 #include "common/job.h"
 #include "common/text.h"
+#include "server/job_view.h"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kMaxLogLines = 200'000;
+constexpr size_t kMaxLogLineBytes = 8192;
 
-std::string Demand(const v1::Job& job) {
-  const bool gpu = job.spec().resources().device() == v1::DEVICE_CUDA;
-  return Plural(job.spec().resources().ranks(), gpu ? "GPU" : "CPU rank");
-}
-
-std::string WhyQueued(const JobEntry& entry) {
-  const v1::Job& job = entry.job();
-  switch (entry.wait) {
-    case scheduler::Wait::kFleetTooSmall:
-      return absl::StrCat(
-          "cannot run on this fleet: it needs ", Demand(job),
-          job.spec().resources().device() == v1::DEVICE_CUDA
-              ? absl::StrCat(" of one model with ", FormatBytes(job.plan().min_memory_bytes()),
-                             " or more each")
-              : "",
-          ", and the workers in service do not have that many");
-    case scheduler::Wait::kQuotaTooSmall:
-      return absl::StrCat("cannot run: it needs ", Demand(job), ", more than team ", job.team(),
-                          "'s whole quota");
-    case scheduler::Wait::kQuotaInUse:
-      return absl::StrCat("waiting for team ", job.team(), "'s quota, which earlier jobs hold");
-    case scheduler::Wait::kOthersYielding:
-      return "waiting for other jobs to save and give way";
-    default:
-      return absl::StrCat("waiting for ", Demand(job));
-  }
-}
-
-std::string WhatRuns(const JobEntry& entry) {
-  const v1::JobRecord::Run& run = entry.record.run();
-  if (run.has_failure()) return "stopping: " + run.failure().message();
-  if (run.pause_requested()) return "saving, to pause";
-  if (!run.yield_reason().empty()) return "saving, " + run.yield_reason();
-  if (!entry.watch.ranks.empty()) {
-    const v1::RankPhase phase = entry.watch.ranks.begin()->second.status().phase();
-    // Phases come once a second, so one may be older than the news that the ranks have started.
-    const v1::RankPhase stale = run.started() ? v1::RANK_PHASE_LOADING : v1::RANK_PHASE_UNSPECIFIED;
-    if (phase > stale) return ShortName(phase);
-  }
-  return run.started() ? "training" : "starting";
-}
-
-std::string Success(const v1::Job& job) {
-  std::string text = DescribeResults(job.model_dir(), job.adapter_dir());
-  if (job.stopped_early()) {
-    absl::StrAppend(&text, "; training stopped early, at step ", job.progress().step());
-  }
-  if (job.exported_step() != 0 && job.exported_step() != job.progress().step()) {
-    absl::StrAppend(&text, "; it is from step ", job.exported_step(), ", which evaluated best");
-  }
-  return text;
-}
-
-std::string Status(const JobEntry& entry) {
-  const v1::Job& job = entry.job();
-  if (IsActive(job.state()) && entry.record.has_retry_time()) {
-    return absl::StrCat("waiting to try again after ", Plural(entry.record.failures(), "failure"));
-  }
-  switch (job.state()) {
-    case v1::JOB_STATE_PREPARING:
-      return entry.record.has_run() ? Describe(entry.watch.progress)
-                                    : "waiting for a worker to prepare it";
-    case v1::JOB_STATE_QUEUED:
-      return WhyQueued(entry);
-    case v1::JOB_STATE_RUNNING:
-      return WhatRuns(entry);
-    case v1::JOB_STATE_FAILED:
-      return job.failure().message();
-    case v1::JOB_STATE_SUCCEEDED:
-      return Success(job);
-    default:
-      return absl::StrCat(ShortName(job.state()), " at step ", job.progress().step());
-  }
-}
-
-v1::JobProgress Progress(const JobEntry& entry) {
-  v1::JobProgress progress = entry.job().progress();
-  if (entry.job().state() == v1::JOB_STATE_RUNNING && entry.record.step_seconds() > 0) {
-    progress.set_seconds_left((progress.steps() - progress.step()) * entry.record.step_seconds());
-  }
-  return progress;
+std::pair<v1::JobState, bool> IndexKey(const v1::JobRecord& record) {
+  return {record.job().state(), IsLive(record)};
 }
 
 }  // namespace
 
-google::protobuf::Timestamp ToTimestamp(absl::Time time) {
-  google::protobuf::Timestamp stamp;
-  const int64_t milliseconds = absl::ToUnixMillis(time);
-  stamp.set_seconds(milliseconds / 1000);
-  stamp.set_nanos(static_cast<int>(milliseconds % 1000) * 1'000'000);
-  return stamp;
+absl::Status JobTable::Load() {
+  ABSL_RETURN_IF_ERROR(IndexOldJobs(store_));
+  ABSL_ASSIGN_OR_RETURN(totals_, CountJobs(store_));
+  return VisitJobs(store_, {"live"}, [&](v1::JobRecord& record) {
+    KeepStored(std::move(record));
+    return absl::OkStatus();
+  });
 }
 
-absl::Time FromTimestamp(const google::protobuf::Timestamp& time) {
-  return absl::FromUnixSeconds(time.seconds()) + absl::Nanoseconds(time.nanos());
-}
-
-v1::Job View(const JobEntry& entry) {
-  v1::Job job = entry.job();
-  job.set_status(Status(entry));
-  *job.mutable_progress() = Progress(entry);
-  return job;
-}
-
-v1::JobEvent StatusEvent(const JobEntry& entry) {
-  v1::JobEvent event;
-  event.set_sequence(entry.record.events());
-  *event.mutable_time() = ToTimestamp(absl::Now());
-  event.set_state(entry.job().state());
-  event.set_status(Status(entry));
-  *event.mutable_progress() = Progress(entry);
-  return event;
-}
-
-absl::Status JobTable::Load(Store& store) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Store::Row> rows, store.ReadAll(Store::Table::kJobs));
-  for (const Store::Row& row : rows) {
-    v1::JobRecord record;
-    if (!record.ParseFromString(row.data)) {
-      return absl::DataLossError(absl::StrCat("the record of ", row.key, " is corrupt"));
-    }
-    Add(std::move(record));
-  }
-  changed_.clear();
-  return absl::OkStatus();
-}
-
-absl::Status JobTable::Commit(Store& store, Store::Batch batch) {
+absl::Status JobTable::Commit(Store::Batch more) {
+  const size_t kept = pending_.size();
   for (const JobEntry* entry : changed_) {
-    batch.puts.push_back(
-        {Store::Table::kJobs, {entry->job().id(), entry->record.SerializeAsString()}});
+    pending_.push_back(
+        Store::Put(Store::Table::kJobs, entry->job().id(), entry->record.SerializeAsString()));
+    if (entry->indexed != IndexKey(entry->record)) IndexJob(entry->record, pending_);
   }
-  batch.appends = appended_;
-  for (const std::string& id : removed_) batch.erasures.emplace_back(Store::Table::kJobs, id);
-  ABSL_RETURN_IF_ERROR(store.Write(batch));
+  std::ranges::move(more, std::back_inserter(pending_));
+  absl::Status status = store_.Write(pending_);
+  pending_.resize(status.ok() ? 0 : kept);
+  if (!status.ok()) return status;
+  for (JobEntry* entry : changed_) entry->indexed = IndexKey(entry->record);
   changed_.clear();
-  appended_.clear();
-  removed_.clear();
+  return status;
+}
+
+void JobTable::Evict() {
+  for (auto& [state, entries] : by_state_) {
+    for (auto next = entries.begin(); !IsActive(state) && next != entries.end();) {
+      JobEntry& entry = *(next++)->second;
+      if (!entry.query && !IsLive(entry.record) && !changed_.contains(&entry)) Forget(entry);
+    }
+  }
+}
+
+absl::StatusOr<JobEntry*> JobTable::Create(v1::JobRecord record) {
+  const size_t kept = pending_.size();
+  JobEntry& entry = Add(std::move(record));
+  SetState(entry, v1::JOB_STATE_PREPARING);
+  const absl::Status status = Commit();
+  if (status.ok()) return &entry;
+  pending_.resize(kept);
+  Remove(entry);
+  return status;
+}
+
+absl::Status JobTable::Change(JobEntry& entry, absl::FunctionRef<void()> change) {
+  const size_t kept = pending_.size();
+  v1::JobRecord before = entry.record;
+  change();
+  Touch(entry);
+  absl::Status status = Commit();
+  if (status.ok()) return status;
+  pending_.resize(kept);
+  Index(entry, -1);
+  Tally(entry, -1);
+  entry.record = std::move(before);
+  Index(entry, 1);
+  Tally(entry, 1);
+  return status;
+}
+
+absl::Status JobTable::Delete(const std::vector<JobEntry*>& entries, Store::Batch more) {
+  for (const JobEntry* entry : entries) EraseJob(entry->job().id(), more);
+  ABSL_RETURN_IF_ERROR(Commit(std::move(more)));
+  for (JobEntry* entry : entries) Remove(*entry);
   return absl::OkStatus();
 }
 
-void JobTable::Index(JobEntry& entry, bool present) {
+void JobTable::Index(JobEntry& entry, int sign) {
   const v1::Job& job = entry.job();
-  if (present) {
+  if (sign > 0) {
     by_state_[job.state()][entry.record.ticket()] = &entry;
   } else {
     by_state_[job.state()].erase(entry.record.ticket());
   }
-  if (IsActive(job.state())) active_[job.team()] += present ? 1 : -1;
+  if (IsActive(job.state())) active_[job.team()] += sign;
 }
 
-JobEntry& JobTable::Add(v1::JobRecord record, std::optional<Query> query) {
-  if (record.ticket() == 0) record.set_ticket(last_ticket_ + 1);
-  last_ticket_ = std::max(last_ticket_, record.ticket());
+void JobTable::Tally(const JobEntry& entry, int sign) {
+  if (!entry.query) totals_.by_state[entry.job().state()] += sign;
+}
+
+JobEntry& JobTable::Keep(v1::JobRecord record, std::optional<Query> query) {
   JobEntry& entry = *(by_id_[record.job().id()] = std::make_unique<JobEntry>());
   entry.record = std::move(record);
   entry.query = std::move(query);
-  Index(entry, true);
+  Index(entry, 1);
   if (entry.query) return entry;
   all_[entry.record.ticket()] = &entry;
   by_output_.emplace(entry.record.output_path(), &entry);
-  if (!entry.record.request_id().empty()) {
-    by_request_[{entry.job().team(), entry.record.request_id()}] = &entry;
-  }
+  return entry;
+}
+
+JobEntry& JobTable::KeepStored(v1::JobRecord record) {
+  JobEntry& entry = Keep(std::move(record), std::nullopt);
+  entry.indexed = IndexKey(entry.record);
+  return entry;
+}
+
+void JobTable::Forget(JobEntry& entry) {
+  const std::string id = entry.job().id();
+  Index(entry, -1);
+  all_.erase(entry.record.ticket());
+  by_output_.erase({entry.record.output_path(), &entry});
+  changed_.erase(&entry);
+  by_id_.erase(id);
+}
+
+JobEntry& JobTable::Add(v1::JobRecord record, std::optional<Query> query) {
+  record.set_ticket(++totals_.last_ticket);
+  JobEntry& entry = Keep(std::move(record), std::move(query));
+  Tally(entry, 1);
   Touch(entry);
   return entry;
 }
 
 void JobTable::Remove(JobEntry& entry) {
-  const std::string id = entry.job().id();
-  if (!entry.query) removed_.push_back(id);
-  Index(entry, false);
-  all_.erase(entry.record.ticket());
-  by_output_.erase({entry.record.output_path(), &entry});
-  by_request_.erase({entry.job().team(), entry.record.request_id()});
-  changed_.erase(&entry);
-  by_id_.erase(id);
+  Tally(entry, -1);
+  Forget(entry);
 }
 
 void JobTable::Touch(JobEntry& entry) {
@@ -195,40 +144,48 @@ void JobTable::Touch(JobEntry& entry) {
 
 void JobTable::SetState(JobEntry& entry, v1::JobState state) {
   v1::Job& job = entry.mutable_job();
-  v1::JobEvent event;
-  event.set_previous_state(job.state());
-  Index(entry, false);
+  v1::JobEvent detail;
+  detail.set_previous_state(job.state());
+  Index(entry, -1);
+  Tally(entry, -1);
   job.set_state(state);
-  Index(entry, true);
+  Index(entry, 1);
+  Tally(entry, 1);
   job.clear_end_time();
   if (!IsActive(state) && state != v1::JOB_STATE_PAUSED) {
     *job.mutable_end_time() = ToTimestamp(absl::Now());
   }
+  if (state == v1::JOB_STATE_PAUSED) job.mutable_progress()->set_step(SavedStep(job));
   if (state == v1::JOB_STATE_QUEUED) {
     *entry.record.mutable_queue_time() = ToTimestamp(absl::Now());
-    entry.wait = scheduler::Wait::kDevicesInUse;
+    entry.wait = v1::WAIT_REASON_DEVICES;
+    entry.position = 0;
   }
-  AddEvent(entry, event);
-  ABSL_LOG(INFO) << job.id() << " is " << ShortName(state) << ": " << Status(entry);
+  if (entry.query) return;
+  const v1::JobEvent event = AddEvent(entry, detail);
+  if (listener_) listener_(entry, event, pending_);
+  ABSL_LOG(INFO) << job.id() << " is " << ShortName(state) << ": " << Printable(event.status());
 }
 
-void JobTable::AddEvent(JobEntry& entry, const v1::JobEvent& detail) {
-  if (entry.query) return;
+v1::JobEvent JobTable::AddEvent(JobEntry& entry, const v1::JobEvent& detail) {
+  if (entry.query) return detail;
   entry.record.set_events(entry.record.events() + 1);
   v1::JobEvent event = StatusEvent(entry);
   event.MergeFrom(detail);
-  appended_.push_back(
-      {entry.job().id(), Store::Journal::kEvents, event.sequence(), event.SerializeAsString()});
+  pending_.push_back(Store::Append(entry.job().id(), Store::Journal::kEvents, event.sequence(),
+                                   event.SerializeAsString()));
   Touch(entry);
+  return event;
 }
 
 void JobTable::AddLog(JobEntry& entry, v1::LogLine line) {
   if (entry.query || entry.record.log_lines() >= kMaxLogLines) return;
   entry.record.set_log_lines(entry.record.log_lines() + 1);
   line.set_sequence(entry.record.log_lines());
-  if (line.sequence() == kMaxLogLines) line.set_text("the log is full; no more lines are kept");
-  appended_.push_back(
-      {entry.job().id(), Store::Journal::kLogs, line.sequence(), line.SerializeAsString()});
+  line.set_text(line.sequence() == kMaxLogLines ? "the log is full; no more lines are kept"
+                                                : Abbreviate(line.text(), kMaxLogLineBytes));
+  pending_.push_back(Store::Append(entry.job().id(), Store::Journal::kLogs, line.sequence(),
+                                   line.SerializeAsString()));
   Touch(entry);
 }
 
@@ -237,19 +194,32 @@ JobEntry* JobTable::Find(const std::string& id) const {
   return found == by_id_.end() ? nullptr : found->second.get();
 }
 
-JobEntry* JobTable::FindRequest(const std::string& team, const std::string& request_id) const {
-  const auto found = by_request_.find({team, request_id});
-  return found == by_request_.end() ? nullptr : found->second;
+absl::StatusOr<JobEntry*> JobTable::Fetch(const JobFilter& filter) {
+  ABSL_ASSIGN_OR_RETURN(std::optional<v1::JobRecord> record, ReadJob(store_, filter));
+  if (!record) return nullptr;
+  JobEntry* known = Find(record->job().id());
+  return known != nullptr ? known : &KeepStored(*std::move(record));
 }
 
-std::vector<JobEntry*> JobTable::Writers(const std::string& path, bool nested) const {
-  const std::string start = nested ? path + "/" : path;
-  std::vector<JobEntry*> writers;
-  for (auto next = by_output_.lower_bound({start, nullptr}); next != by_output_.end(); ++next) {
-    if (nested ? !next->first.starts_with(start) : next->first != start) break;
-    writers.push_back(next->second);
+absl::StatusOr<JobEntry*> JobTable::Fetch(const std::string& id) {
+  if (JobEntry* known = Find(id)) return known;
+  return Fetch(JobFilter{"job = ?", {id}});
+}
+
+absl::StatusOr<JobEntry*> JobTable::FetchRequest(const std::string& team,
+                                                 const std::string& request_id) {
+  if (request_id.empty()) return nullptr;
+  return Fetch(JobFilter{"team = ? AND request_id = ?", {team, request_id}});
+}
+
+const JobEntry* JobTable::Writer(const std::string& path, const std::string& except) const {
+  for (auto next = by_output_.lower_bound({path, nullptr});
+       next != by_output_.end() && next->first == path; ++next) {
+    const JobEntry& entry = *next->second;
+    if (entry.job().id() == except) continue;
+    if (IsActive(entry.job().state()) || entry.record.has_run()) return &entry;
   }
-  return writers;
+  return nullptr;
 }
 
 }  // namespace temper

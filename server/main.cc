@@ -5,8 +5,11 @@
 #include "absl/time/clock.h"
 #include "common/program.h"
 #include "server/cluster.h"
+#include "server/housekeeping.h"
+#include "server/restore.h"
 #include "server/rpc_metrics.h"
 #include "server/rpc_server.h"
+#include "server/webhooks.h"
 
 namespace temper {
 namespace {
@@ -25,37 +28,55 @@ struct Flags {
   RecoveryPolicy policy;
 };
 
+std::jthread EverySecond(std::function<void(const std::stop_token&)> work) {
+  return std::jthread([work = std::move(work)](const std::stop_token& stop) {
+    for (int round = 0; !stop.stop_requested(); ++round) {
+      if (round % 10 == 0) work(stop);
+      absl::SleepFor(absl::Milliseconds(100));
+    }
+  });
+}
+
 absl::Status Serve(const Flags& flags) {
   CountStopSignals();
   RaiseOpenFileLimit();
   const fs::path state_dir = fs::absolute(flags.state_dir);
   ABSL_ASSIGN_OR_RETURN(const Fd lock, LockStateDir(state_dir));
   ABSL_ASSIGN_OR_RETURN(const auto store, Store::Open(state_dir / kDatabase));
+  ABSL_RETURN_IF_ERROR(MendIfRestored(*store, state_dir));
   ABSL_ASSIGN_OR_RETURN(const auto access, Access::Open(flags.config, state_dir, *store));
   ABSL_ASSIGN_OR_RETURN(const auto cluster,
                         Cluster::Open(*store, *access, flags.policy, state_dir / "files"));
+  AuditLog audit(*store);
+  Webhooks webhooks(*store, *access);
   RpcMetrics calls;
   std::unique_ptr<MetricsServer> metrics;
   if (!flags.metrics_listen.empty()) {
     auto collect = [&](Scrape& scrape) {
       cluster->Collect(scrape);
+      webhooks.Collect(scrape);
       calls.Collect(scrape);
     };
     ABSL_ASSIGN_OR_RETURN(
         metrics, MetricsServer::Start(flags.metrics_listen, flags.public_metrics, collect));
   }
   ABSL_ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags.listen, flags.insecure, *cluster,
-                                                            *access, *store, calls));
+                                                            *access, *store, audit, calls));
   if (metrics) std::cout << "metrics on " << metrics->address() << "\n";
   std::cout << "listening on " << server->address() << "\n" << std::flush;
 
-  // On a thread of its own, since the file may be on a file system that hangs.
-  const std::jthread reloader([&](const std::stop_token& stop) {
-    for (int round = 1; !stop.stop_requested(); ++round) {
-      absl::SleepFor(absl::Milliseconds(100));
-      if (round % 10 == 0) access->Reload();
+  // Each has a thread of its own, since its files may be on a file system that hangs.
+  const std::jthread reloader = EverySecond([&](const std::stop_token&) {
+    if (access->Reload()) {
+      v1::AuditEntry entry;
+      entry.set_method("ReloadConfig");
+      entry.set_subject(flags.config);
+      audit.Record(std::move(entry), server->RenewCertificate());
     }
+    webhooks.Update();
   });
+  Housekeeping housekeeping(*cluster, *access, *store, audit);
+  const std::jthread sweeper = EverySecond([&](const auto& stop) { housekeeping.Sweep(stop); });
   cluster->Run([] { return StopSignals() > 0; });
   return absl::OkStatus();
 }
@@ -78,7 +99,11 @@ int Main(int argc, char** argv) {
   RecoveryPolicy& policy = flags.policy;
   add_seconds("--worker-timeout", policy.worker_timeout, "Seconds until a silent worker is lost");
   add_seconds("--rank-timeout", policy.rank_timeout, "Seconds until a silent rank has failed");
-  add_seconds("--stall-timeout", policy.stall_timeout, "Seconds without progress on any rank");
+  add_seconds("--stall-timeout", policy.stall_timeout,
+              "Seconds without progress, on any rank or in preparing");
+  add_seconds("--prepare-timeout", policy.prepare_timeout, "Seconds that preparing may take");
+  add_seconds("--set-aside-time", policy.set_aside_time,
+              "Seconds for which a faulty worker gets no work");
   add_seconds("--retry-backoff", policy.retry_backoff, "Seconds before the first retry");
   app.add_option("--max-retries", policy.max_retries, "Retries in a row without a new checkpoint");
   CLI11_PARSE(app, argc, argv);

@@ -1,12 +1,12 @@
 #include "server/rpc_server.h"
 
 #include <atomic>
-#include <mutex>
 
 #include "common/rpc.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
+#include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "health.pb.h"
@@ -22,14 +22,15 @@ namespace {
 class WorkerStream final : public grpc::ServerBidiReactor<v1::ConnectRequest, v1::ConnectResponse>,
                            public WorkerLink {
  public:
-  WorkerStream(grpc::CallbackServerContext& context, Cluster& cluster, Access& access)
-      : context_(context), cluster_(cluster), access_(access) {
+  WorkerStream(grpc::CallbackServerContext& context, Cluster& cluster, Access& access,
+               AuditLog& audit)
+      : context_(context), cluster_(cluster), access_(access), audit_(audit) {
     StartRead(&request_);
   }
 
   void Send(v1::Orders orders) override {
     {
-      const std::scoped_lock lock(mutex_);
+      const absl::MutexLock lock(mutex_);
       next_ = std::move(orders);
       if (std::exchange(writing_, true)) return;
     }
@@ -53,8 +54,17 @@ class WorkerStream final : public grpc::ServerBidiReactor<v1::ConnectRequest, v1
     if (status.ok()) return StartRead(&request_);
 
     cluster_.Disconnect(*this, name_);  // No Send follows this.
+    if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
+        absl::IsAlreadyExists(status)) {
+      v1::AuditEntry entry;
+      entry.set_user(access_.Identify(AuthorizationOf(context_)).name);
+      entry.set_peer(context_.peer());
+      entry.set_method("Connect");
+      entry.set_subject(name_);
+      audit_.Record(std::move(entry), status);
+    }
     {
-      const std::scoped_lock lock(mutex_);
+      const absl::MutexLock lock(mutex_);
       end_ = ToGrpc(status);
       if (std::exchange(writing_, true)) return;
     }
@@ -63,14 +73,14 @@ class WorkerStream final : public grpc::ServerBidiReactor<v1::ConnectRequest, v1
 
   // Whoever has set `writing_` comes here, so no write can follow Finish.
   void OnWriteDone(bool ok) override {
-    std::unique_lock lock(mutex_);
+    absl::ReleasableMutexLock lock(mutex_);
     if (end_) {
       const grpc::Status status = *end_;
-      lock.unlock();
+      lock.Release();
       Finish(status);
     } else if (ok && next_) {
       *response_.mutable_orders() = *std::exchange(next_, std::nullopt);
-      lock.unlock();
+      lock.Release();
       StartWrite(&response_);
     } else {
       writing_ = false;
@@ -82,51 +92,54 @@ class WorkerStream final : public grpc::ServerBidiReactor<v1::ConnectRequest, v1
   grpc::CallbackServerContext& context_;
   Cluster& cluster_;
   Access& access_;
+  AuditLog& audit_;
   std::string name_;
   v1::ConnectRequest request_;
   v1::ConnectResponse response_;
   std::atomic<bool> closed_ = false;
 
-  std::mutex mutex_;  // Guards the rest.
-  bool writing_ = false;
-  std::optional<v1::Orders> next_;
-  std::optional<grpc::Status> end_;
+  absl::Mutex mutex_;
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<v1::Orders> next_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Status> end_ ABSL_GUARDED_BY(mutex_);
 };
 
 class WorkerService final : public v1::WorkerService::CallbackService {
  public:
-  WorkerService(Cluster& cluster, Access& access) : cluster_(cluster), access_(access) {}
+  WorkerService(Cluster& cluster, Access& access, AuditLog& audit)
+      : cluster_(cluster), access_(access), audit_(audit) {}
 
   grpc::ServerBidiReactor<v1::ConnectRequest, v1::ConnectResponse>* Connect(
       grpc::CallbackServerContext* context) override {
-    return new WorkerStream(*context, cluster_, access_);
+    return new WorkerStream(*context, cluster_, access_, audit_);
   }
 
  private:
   Cluster& cluster_;
   Access& access_;
+  AuditLog& audit_;
 };
-
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const Config& config) {
-  if (!config.file.has_tls()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options;
-  auto& pair = options.pem_key_cert_pairs.emplace_back();
-  ABSL_ASSIGN_OR_RETURN(pair.private_key, ReadFile(config.file.tls().key()));
-  ABSL_ASSIGN_OR_RETURN(pair.cert_chain, ReadFile(config.file.tls().certificate()));
-  return grpc::SslServerCredentials(options);
-}
 
 class GrpcServer final : public RpcServer {
  public:
-  GrpcServer(Cluster& cluster, Access& access, Store& store)
-      : jobs_(MakeJobService(cluster, access, store)), workers_(cluster, access) {}
+  GrpcServer(Cluster& cluster, Access& access, Store& store, AuditLog& audit)
+      : access_(access),
+        jobs_(MakeJobService(cluster, access, store, audit)),
+        workers_(cluster, access, audit) {}
 
   ~GrpcServer() override {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
   absl::Status Listen(const std::string& address, const Config& config, RpcMetrics& calls) {
-    ABSL_ASSIGN_OR_RETURN(const auto credentials, Credentials(config));
+    auto credentials = grpc::InsecureServerCredentials();
+    if (config.file.has_tls()) {
+      certificates_ = std::make_shared<grpc::experimental::InMemoryCertificateProvider>();
+      ABSL_RETURN_IF_ERROR(RenewCertificate());
+      ABSL_ASSIGN_OR_RETURN(const auto options,
+                            grpc::experimental::TlsServerCredentialsOptions::Create(certificates_));
+      credentials = grpc::experimental::TlsServerCredentials(options);
+    }
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
@@ -147,8 +160,7 @@ class GrpcServer final : public RpcServer {
     server_ = builder.BuildAndStart();
     if (!server_ || port == 0) {
       return absl::UnavailableError(
-          absl::StrCat("cannot listen on ", address, "; it must be a free HOST:PORT of this host",
-                       config.file.has_tls() ? ", and the TLS key must fit the certificate" : ""));
+          absl::StrCat("cannot listen on ", address, "; it must be a free HOST:PORT of this host"));
     }
     server_->GetHealthCheckService()->SetServingStatus("temper.v1.JobService", true);
     address_ = address.starts_with("unix:")
@@ -159,7 +171,17 @@ class GrpcServer final : public RpcServer {
 
   const std::string& address() const override { return address_; }
 
+  absl::Status RenewCertificate() override {
+    const std::shared_ptr<const Config> config = access_.config();
+    if (!certificates_) return absl::OkStatus();
+    return certificates_->UpdateIdentityKeyCertPair(
+        std::vector<grpc::experimental::IdentityKeyOrSignerCertPair>{
+            {config->key, config->certificate}});
+  }
+
  private:
+  Access& access_;
+  std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> certificates_;
   std::unique_ptr<grpc::Service> jobs_;
   WorkerService workers_;
   std::unique_ptr<grpc::Server> server_;
@@ -171,7 +193,7 @@ class GrpcServer final : public RpcServer {
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
                                                             bool insecure, Cluster& cluster,
                                                             Access& access, Store& store,
-                                                            RpcMetrics& calls) {
+                                                            AuditLog& audit, RpcMetrics& calls) {
   const std::shared_ptr<const Config> config = access.config();
   if (!IsLocalAddress(address) && !insecure && (config->open() || !config->file.has_tls())) {
     return absl::InvalidArgumentError(
@@ -179,7 +201,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& a
                      " is not loopback; give tls and teams in --config, or add --insecure on a "
                      "trusted network"));
   }
-  auto server = std::make_unique<GrpcServer>(cluster, access, store);
+  auto server = std::make_unique<GrpcServer>(cluster, access, store, audit);
   ABSL_RETURN_IF_ERROR(server->Listen(address, *config, calls));
   return server;
 }

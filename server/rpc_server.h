@@ -10,6 +10,7 @@
 namespace temper {
 
 class Access;
+class AuditLog;
 class Cluster;
 class RpcMetrics;
 class Store;
@@ -20,10 +21,13 @@ class RpcServer {
   // Refuses an address that other hosts can reach unless there are TLS and teams, or `insecure`.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address, bool insecure,
                                                           Cluster& cluster, Access& access,
-                                                          Store& store, RpcMetrics& calls);
+                                                          Store& store, AuditLog& audit,
+                                                          RpcMetrics& calls);
   virtual ~RpcServer() = default;
   // With the port that it got.
   virtual const std::string& address() const = 0;
+  // New connections get the certificate of the configuration as it is now.
+  virtual absl::Status RenewCertificate() = 0;
 };
 
 }  // namespace temper

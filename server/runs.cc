@@ -1,34 +1,55 @@
 #include "server/runs.h"
 
 #include "absl/log/absl_log.h"
-#include "absl/time/clock.h"
 #include "common/job.h"
 #include "common/text.h"
+#include "server/usage.h"
 
 namespace temper {
 namespace {
 
-using Run = v1::JobRecord::Run;
-
 constexpr int kKeptAttempts = 100;
-constexpr int kKeptWarnings = 50;
+constexpr size_t kMaxFailureBytes = 4000;
 // When a rank only blames a peer, the peer has this long to give the real cause.
 constexpr double kPeerGraceSeconds = 3;
+constexpr double kBillSeconds = 10;
 
-v1::Failure SystemFailure(std::string_view message) {
-  return ToFailure(absl::InternalError(message));
+v1::Failure MakeFailure(v1::FailureKind kind, std::string_view message,
+                        v1::FailureCause cause = v1::FAILURE_CAUSE_UNSPECIFIED) {
+  return ToFailure(Blame(absl::InternalError(message), kind, cause));
 }
 
-void KeepLast(auto& list, int count) {
-  if (list.size() > count) list.DeleteSubrange(0, list.size() - count);
+// A broken host explains any other failure, and any failure explains a peer's.
+int Weight(const v1::Failure& failure) {
+  if (failure.kind() == v1::FAILURE_KIND_PEER) return 0;
+  return failure.kind() == v1::FAILURE_KIND_HOST ? 2 : 1;
 }
 
-v1::AttemptOutcome OutcomeOf(const Run& run) {
+v1::AttemptOutcome OutcomeOf(const v1::JobRecord::Run& run) {
   if (run.cancelled()) return v1::ATTEMPT_OUTCOME_CANCELLED;
   // Rank 0 has published, so whatever befell the others afterwards costs nothing.
   if (!run.has_finished()) return v1::ATTEMPT_OUTCOME_FAILED;
   if (!run.finished().paused()) return v1::ATTEMPT_OUTCOME_SUCCEEDED;
   return run.pause_requested() ? v1::ATTEMPT_OUTCOME_PAUSED : v1::ATTEMPT_OUTCOME_PREEMPTED;
+}
+
+// 0: none.
+double TimeLimit(const v1::Job& job, const Config& config) {
+  const double own = job.spec().resources().max_hours();
+  const Config::Team* team = config.FindTeam(job.team());
+  const double most = team == nullptr ? 0 : team->max_hours();
+  return 3600 * (own > 0 && most > 0 ? std::min(own, most) : std::max(own, most));
+}
+
+std::string WorkerOf(const v1::Attempt& attempt, int rank) {
+  for (const v1::Attempt::Host& host : attempt.hosts()) {
+    if (rank < host.first_rank() + host.devices_size()) return host.worker();
+  }
+  return "";
+}
+
+void NoteStop(v1::JobRecord::Run& run) {
+  if (!run.has_stop_time()) *run.mutable_stop_time() = ToTimestamp(absl::Now());
 }
 
 }  // namespace
@@ -37,13 +58,23 @@ void Runs::Adopt() {
   for (const auto& [ticket, entry] : jobs_.all()) {
     if (!entry->record.has_run()) continue;
     open_.insert(entry);
-    for (const v1::JobRecord::Part& part : entry->record.run().parts()) {
+    Run& run = *entry->record.mutable_run();
+    for (const v1::JobRecord::Part& part : run.parts()) {
       WorkerEntry& worker = fleet_[part.worker()];
       worker.report.set_name(part.worker());
-      if (part.ended()) continue;
+      if (part.ended()) {
+        worker.ending.insert(entry);
+        continue;
+      }
       worker.report.set_instance(part.instance());
-      worker.tasks[entry->record.run().task_id()] = entry;
+      worker.report.set_identity(part.identity());
+      worker.tasks[run.task_id()] = entry;
     }
+    // What schema version 1 kept in other ways.
+    if (!run.training()) continue;
+    if (!run.has_billed_time()) *run.mutable_billed_time() = entry->attempt().start_time();
+    if (run.pause_requested()) RequestStop(*entry, v1::STOP_REASON_PAUSE);
+    if (!run.yield_reason().empty()) RequestStop(*entry, v1::STOP_REASON_GIVE_WAY);
   }
 }
 
@@ -54,9 +85,10 @@ void Runs::Open(JobEntry& entry, const std::vector<WorkerEntry*>& workers) {
     v1::JobRecord::Part& part = *run.add_parts();
     part.set_worker(worker->name());
     part.set_instance(worker->report.instance());
+    part.set_identity(worker->report.identity());
     worker->tasks[run.task_id()] = &entry;
   }
-  entry.watch = {.progress_time = now_};
+  entry.watch = {.start_time = now_, .progress_time = now_};
   open_.insert(&entry);
   Changed(entry);
 }
@@ -64,19 +96,24 @@ void Runs::Open(JobEntry& entry, const std::vector<WorkerEntry*>& workers) {
 void Runs::StartPreparing(JobEntry& entry, WorkerEntry& worker) { Open(entry, {&worker}); }
 
 void Runs::StartAttempt(JobEntry& entry, std::vector<v1::Attempt::Host> hosts, bool backfill) {
-  const int number = entry.job().attempts().empty() ? 1 : entry.attempt().number() + 1;
-  v1::Attempt& attempt = *entry.mutable_job().add_attempts();
-  attempt.set_number(number);
+  v1::JobRecord& record = entry.record;
+  const int last = entry.job().attempts().empty() ? 0 : entry.attempt().number();
+  auto& attempts = *entry.mutable_job().mutable_attempts();
+  if (attempts.size() >= kKeptAttempts) attempts.erase(attempts.begin());
+  v1::Attempt& attempt = *attempts.Add();
+  attempt.set_number(std::max(last, record.last_attempt()) + 1);
   *attempt.mutable_start_time() = ToTimestamp(absl::Now());
   std::vector<WorkerEntry*> workers;
   for (v1::Attempt::Host& host : hosts) {
     workers.push_back(&fleet_.at(host.worker()));
     *attempt.add_hosts() = std::move(host);
   }
-  KeepLast(*entry.mutable_job().mutable_attempts(), kKeptAttempts);
-  entry.record.mutable_run()->set_training(true);
-  entry.record.mutable_run()->set_backfill(backfill);
-  entry.record.clear_step_seconds();
+  if (!record.has_displace_time()) *record.mutable_tenure_time() = attempt.start_time();
+  record.clear_displace_time();
+  record.clear_step_seconds();
+  record.mutable_run()->set_training(true);
+  record.mutable_run()->set_backfill(backfill);
+  *record.mutable_run()->mutable_billed_time() = attempt.start_time();
   Open(entry, workers);
   jobs_.SetState(entry, v1::JOB_STATE_RUNNING);
 }
@@ -88,14 +125,13 @@ void Runs::Changed(JobEntry& entry) {
   }
 }
 
-void Runs::RequestPause(JobEntry& entry) {
-  entry.record.mutable_run()->set_pause_requested(true);
-  Changed(entry);
-}
-
-void Runs::RequestYield(JobEntry& entry, const std::string& reason) {
-  if (!entry.record.run().yield_reason().empty()) return;
-  entry.record.mutable_run()->set_yield_reason(reason);
+void Runs::RequestStop(JobEntry& entry, v1::StopReason reason) {
+  Run& run = *entry.record.mutable_run();
+  const bool pauses = reason == v1::STOP_REASON_PAUSE || reason == v1::STOP_REASON_TIME_LIMIT;
+  if (entry.attempt().stop_reason() && (!pauses || run.pause_requested())) return;
+  entry.attempt().set_stop_reason(reason);
+  if (pauses) run.set_pause_requested(true);
+  NoteStop(run);
   Changed(entry);
 }
 
@@ -118,132 +154,20 @@ void Runs::Kill(JobEntry& entry) {
   Changed(entry);
 }
 
-void Runs::Fail(JobEntry& entry, const v1::Failure& failure, std::optional<int> rank) {
+void Runs::Fail(JobEntry& entry, const v1::Failure& failure, const std::string& worker,
+                std::optional<int> rank) {
   Run& run = *entry.record.mutable_run();
-  const bool blames_peer = failure.kind() == v1::FAILURE_KIND_PEER;
-  if (!run.has_failure() || (run.failure().kind() == v1::FAILURE_KIND_PEER && !blames_peer)) {
+  if (!run.has_failure() || Weight(failure) > Weight(run.failure())) {
     *run.mutable_failure() = failure;
+    run.mutable_failure()->set_message(Abbreviate(failure.message(), kMaxFailureBytes));
+    run.mutable_failure()->set_field(Abbreviate(failure.field(), 200));
+    run.set_failed_worker(worker);
     rank ? run.set_failed_rank(*rank) : run.clear_failed_rank();
+    NoteStop(run);
     entry.watch.failure_time = now_;
     jobs_.Touch(entry);
   }
-  if (!blames_peer) Kill(entry);
-}
-
-void Runs::Warn(JobEntry& entry, const std::string& warning) {
-  auto& warnings = *entry.mutable_job().mutable_warnings();
-  if (std::ranges::find(warnings, warning) != warnings.end()) return;
-  *warnings.Add() = warning;
-  KeepLast(warnings, kKeptWarnings);
-  v1::JobEvent event;
-  event.set_warning(warning);
-  jobs_.AddEvent(entry, event);
-}
-
-void Runs::ApplyEvent(JobEntry& entry, const v1::TaskEvent& event) {
-  v1::Job& job = entry.mutable_job();
-  v1::JobEvent detail;
-  if (event.has_log()) jobs_.AddLog(entry, event.log());
-  if (event.has_example() && entry.query) entry.query->examples.push_back(event.example());
-  if (entry.record.run().cancelled()) return;  // The event that says so stays the job's last.
-  if (event.has_warning()) Warn(entry, event.warning());
-  if (event.has_profile()) entry.profile = std::make_shared<const v1::Profile>(event.profile());
-  if (event.has_initial_eval_loss()) {
-    job.mutable_progress()->set_initial_eval_loss(event.initial_eval_loss());
-    job.mutable_progress()->set_eval_loss(event.initial_eval_loss());
-    detail.set_initial_eval_loss(event.initial_eval_loss());
-    jobs_.AddEvent(entry, detail);
-  }
-  if (event.has_step()) {
-    // The first step also pays for warm-up, so the second replaces it.
-    const bool early =
-        !entry.record.run().training() || event.step().step() <= entry.attempt().resumed_step() + 2;
-    const double seconds = event.step().seconds();
-    entry.record.set_step_seconds(early ? seconds
-                                        : 0.9 * entry.record.step_seconds() + 0.1 * seconds);
-    job.mutable_progress()->set_step(event.step().step());
-    *job.mutable_progress()->mutable_last_step() = event.step();
-    if (event.step().has_eval_loss()) {
-      job.mutable_progress()->set_eval_loss(event.step().eval_loss());
-    }
-    *detail.mutable_step() = event.step();
-    jobs_.AddEvent(entry, detail);
-  }
-  if (event.has_checkpoint()) {
-    auto& checkpoints = *job.mutable_checkpoints();
-    while (!checkpoints.empty() && checkpoints.rbegin()->step() >= event.checkpoint().step()) {
-      checkpoints.RemoveLast();
-    }
-    *checkpoints.Add() = event.checkpoint();
-    KeepLast(checkpoints, job.spec().output().keep_checkpoints());
-    entry.record.clear_failures();
-    *detail.mutable_checkpoint() = event.checkpoint();
-    jobs_.AddEvent(entry, detail);
-  }
-}
-
-void Runs::ClaimOutput(JobEntry& entry) {
-  for (JobEntry* writer : jobs_.Writers(entry.record.output_path())) {
-    writer->record.set_owns_output(writer == &entry);
-    jobs_.Touch(*writer);
-  }
-}
-
-void Runs::ApplyStarted(JobEntry& entry, const v1::RankEvent::Started& started) {
-  entry.record.mutable_run()->set_started(true);
-  ClaimOutput(entry);
-  v1::Attempt& attempt = entry.attempt();
-  attempt.set_device_name(started.device_name());
-  attempt.set_resumed_step(started.resumed_step());
-  *attempt.mutable_memory() = started.memory();
-  if (started.has_transport()) *attempt.mutable_transport() = started.transport();
-  if (entry.record.run().cancelled()) return;
-  entry.mutable_job().mutable_progress()->set_step(started.resumed_step());
-  entry.mutable_job().mutable_progress()->set_steps(started.steps());
-  v1::JobEvent event;
-  *event.mutable_attempt() = attempt;
-  jobs_.AddEvent(entry, event);
-}
-
-void Runs::Apply(WorkerEntry& worker, const v1::TaskReport& report) {
-  const auto found = worker.tasks.find(report.id());
-  if (found == worker.tasks.end()) return;
-  JobEntry& entry = *found->second;
-  Run& run = *entry.record.mutable_run();
-  v1::JobRecord::Part& part = *run.mutable_parts(PartIndex(entry, worker));
-
-  if (run.training() && report.has_started() && !run.started()) {
-    ApplyStarted(entry, report.started());
-  }
-  for (const v1::TaskEvent& event : report.events()) {
-    if (event.sequence() <= part.stored_sequence()) continue;
-    part.set_stored_sequence(event.sequence());
-    ApplyEvent(entry, event);
-    jobs_.Touch(entry);
-  }
-  if (run.rendezvous().empty() && !report.rendezvous().empty()) {
-    run.set_rendezvous(report.rendezvous());
-    Changed(entry);
-  }
-  if (report.has_finished() && !run.has_finished()) {
-    *run.mutable_finished() = report.finished();
-    jobs_.Touch(entry);
-  }
-  entry.watch.progress = report.progress();
-  if (report.has_prepared()) entry.watch.prepared = report.prepared();
-  for (const v1::TaskReport::Rank& rank : report.ranks()) {
-    v1::TaskReport::Rank& known = entry.watch.ranks[rank.rank()];
-    if (rank.status().progress() != known.status().progress() ||
-        rank.status().phase() != known.status().phase()) {
-      entry.watch.progress_time = now_;
-    }
-    known = rank;
-  }
-  if (report.has_failure()) {
-    Fail(entry, report.failure(),
-         report.has_failed_rank() ? std::optional(report.failed_rank()) : std::nullopt);
-  }
-  if (report.ended()) EndPart(entry, worker);
+  if (failure.kind() != v1::FAILURE_KIND_PEER) Kill(entry);
 }
 
 void Runs::LoseParts(WorkerEntry& worker, const std::string& what) {
@@ -253,50 +177,127 @@ void Runs::LoseParts(WorkerEntry& worker, const std::string& what) {
     if (entry.record.run().training()) {
       rank = entry.attempt().hosts(PartIndex(entry, worker)).first_rank();
     }
-    Fail(entry, SystemFailure(absl::StrCat("worker ", worker.name(), " ", what)), rank);
+    // It gets no work until it is back, so there is nothing to set aside.
+    Fail(entry,
+         MakeFailure(v1::FAILURE_KIND_HOST, absl::StrCat("worker ", worker.name(), " ", what)), "",
+         rank);
     EndPart(entry, worker);
   }
 }
 
-void Runs::CheckDeadlines(JobEntry& entry) {
+void Runs::DropRestoredParts(WorkerEntry& worker) {
+  for (auto next = worker.tasks.begin(); next != worker.tasks.end();) {
+    const auto [id, entry] = *next++;
+    if (!entry->record.run().restored() || worker.reported_tasks.contains(id)) continue;
+    Fail(*entry,
+         MakeFailure(v1::FAILURE_KIND_HOST, "the database was restored, and lacks how this ended"),
+         "", std::nullopt);
+    EndPart(*entry, worker);
+  }
+}
+
+void Runs::Bill(JobEntry& entry, Run& run, absl::Time now) {
+  Stint stint{RanksOf(entry.attempt()), FromTimestamp(run.billed_time()), now,
+              run.unbilled_tokens()};
+  double sum = 0;
+  int measured = 0;
+  for (const v1::Attempt::Host& host : entry.attempt().hosts()) {
+    const auto worker = fleet_.find(host.worker());
+    if (worker == fleet_.end() || worker->second.link == nullptr) continue;
+    for (const v1::WorkerDevice& device : worker->second.report.devices()) {
+      if (!device.has_sm_active() || device.job_id() != entry.job().id()) continue;
+      sum += device.sm_active();
+      ++measured;
+    }
+  }
+  if (measured > 0) stint.sm_active = sum / measured;
+  AddUsage(entry.job(), stint, jobs_.pending());
+  entry.record.set_run_seconds(entry.record.run_seconds() +
+                               std::max(0.0, absl::ToDoubleSeconds(now - stint.start)));
+  *run.mutable_billed_time() = ToTimestamp(now);
+  run.clear_unbilled_tokens();
+  jobs_.Touch(entry);
+}
+
+void Runs::BillAll() {
+  const absl::Time now = FromTimestamp(ToTimestamp(absl::Now()));
+  for (JobEntry* entry : open_) {
+    // Often enough for a caller that has seen a step, and not a write for each of many callers.
+    const Run& run = entry->record.run();
+    if (run.training() && (run.unbilled_tokens() > 0 || SecondsSince(run.billed_time()) > 0.1)) {
+      Bill(*entry, *entry->record.mutable_run(), now);
+    }
+  }
+}
+
+void Runs::CheckProgress(JobEntry& entry) {
   const Run& run = entry.record.run();
+  // Silence from a worker says nothing about its processes, and has a deadline of its own.
+  for (const auto& part : run.parts()) {
+    const WorkerEntry* worker = part.ended() ? nullptr : &fleet_.at(part.worker());
+    if (worker != nullptr && worker->link == nullptr) entry.watch.progress_time = now_;
+  }
+  const bool stalled = now_ - entry.watch.progress_time > policy_.stall_timeout;
+  auto late = [](v1::FailureKind kind, const std::string& message) {
+    return MakeFailure(kind, message, v1::FAILURE_CAUSE_DEADLINE);
+  };
+  if (!run.training()) {
+    if (!stalled && now_ - entry.watch.start_time <= policy_.prepare_timeout) return;
+    const std::string message = absl::StrCat(
+        stalled ? "preparing has made no progress for " : "preparing has not ended within ",
+        FormatSeconds(stalled ? policy_.stall_timeout : policy_.prepare_timeout), "; it is ",
+        Describe(entry.watch.progress));
+    return Fail(entry, late(v1::FAILURE_KIND_PASSING, message), run.parts(0).worker(),
+                std::nullopt);
+  }
+  auto blame = [&](int rank, const std::string& message) {
+    Fail(entry, late(v1::FAILURE_KIND_SYSTEM, message), WorkerOf(entry.attempt(), rank), rank);
+  };
+  const v1::TaskReport::Rank* laggard = nullptr;
+  for (const auto& [number, rank] : entry.watch.ranks) {
+    if (rank.silent_seconds() > policy_.rank_timeout) {
+      return blame(number, absl::StrCat("rank ", number, " has not answered for ",
+                                        FormatSeconds(rank.silent_seconds())));
+    }
+    if (laggard == nullptr || rank.status().progress() < laggard->status().progress()) {
+      laggard = &rank;
+    }
+  }
+  if (!stalled) return;
+  const std::string message =
+      "no rank has made progress for " + FormatSeconds(policy_.stall_timeout);
+  if (laggard == nullptr) {
+    return Fail(entry, late(v1::FAILURE_KIND_SYSTEM, message), "", std::nullopt);
+  }
+  blame(laggard->rank(),
+        absl::StrCat(message, "; rank ", laggard->rank(), " has done the least, and is ",
+                     ShortName(laggard->status().phase())));
+}
+
+void Runs::CheckDeadlines(JobEntry& entry, const Config& config) {
+  Run& run = *entry.record.mutable_run();
   if (run.killing()) {
     // A process that is stuck in a driver keeps its device, but must not keep the job.
     if (now_ - entry.watch.kill_time <= policy_.worker_timeout) return;
     const auto part = std::ranges::find(run.parts(), false, &v1::JobRecord::Part::ended);
     return EndPart(entry, fleet_.at(part->worker()));
   }
-  if (!run.training()) return;
   if (run.has_failure()) {
     if (now_ - entry.watch.failure_time > kPeerGraceSeconds) Kill(entry);
     return;
   }
-  const v1::TaskReport::Rank* laggard = nullptr;
-  for (const auto& [number, rank] : entry.watch.ranks) {
-    if (rank.silent_seconds() > policy_.rank_timeout) {
-      return Fail(entry,
-                  SystemFailure(absl::StrCat("rank ", number, " has not answered for ",
-                                             FormatSeconds(rank.silent_seconds()))),
-                  number);
+  if (run.training()) {
+    const double unbilled = SecondsSince(run.billed_time());
+    const double limit = TimeLimit(entry.job(), config);
+    if (limit > 0 && entry.record.run_seconds() + unbilled >= limit) {
+      RequestStop(entry, v1::STOP_REASON_TIME_LIMIT);
     }
-    if (laggard == nullptr || rank.status().progress() < laggard->status().progress()) {
-      laggard = &rank;
-    }
+    if (unbilled >= kBillSeconds) Bill(entry, run, FromTimestamp(ToTimestamp(absl::Now())));
   }
-  // Silence from a worker says nothing about its ranks, and has a deadline of its own.
-  for (const auto& part : run.parts()) {
-    const WorkerEntry* worker = part.ended() ? nullptr : &fleet_.at(part.worker());
-    if (worker != nullptr && worker->link == nullptr) entry.watch.progress_time = now_;
-  }
-  if (now_ - entry.watch.progress_time <= policy_.stall_timeout) return;
-  std::string message = "no rank has made progress for " + FormatSeconds(policy_.stall_timeout);
-  if (laggard == nullptr) return Fail(entry, SystemFailure(message), std::nullopt);
-  absl::StrAppend(&message, "; rank ", laggard->rank(), " has done the least, and is ",
-                  ShortName(laggard->status().phase()));
-  Fail(entry, SystemFailure(message), laggard->rank());
+  CheckProgress(entry);
 }
 
-void Runs::Advance(double seconds) {
+void Runs::Advance(double seconds, const Config& config) {
   now_ += seconds;
   for (auto& [name, worker] : fleet_) {
     if (worker.lost || now_ - worker.heard_time <= policy_.worker_timeout) continue;
@@ -306,7 +307,8 @@ void Runs::Advance(double seconds) {
     if (worker.link != nullptr) std::exchange(worker.link, nullptr)->Close();
     LoseParts(worker, what);
   }
-  for (auto next = open_.begin(); next != open_.end();) CheckDeadlines(**next++);  // It may close.
+  // Each may close.
+  for (auto next = open_.begin(); next != open_.end();) CheckDeadlines(**next++, config);
 }
 
 void Runs::EndPart(JobEntry& entry, WorkerEntry& worker) {
@@ -316,84 +318,93 @@ void Runs::EndPart(JobEntry& entry, WorkerEntry& worker) {
   worker.needs_orders = freed_ = true;
   jobs_.Touch(entry);
   if (!std::ranges::all_of(run.parts(), &v1::JobRecord::Part::ended)) {
+    worker.ending.insert(&entry);
     if (run.has_finished()) Kill(entry);
     return;
   }
-  const Run closed = std::move(run);
+  Run closed = std::move(run);
   entry.record.clear_run();
   open_.erase(&entry);
+  for (const v1::JobRecord::Part& part : closed.parts()) {
+    const auto other = fleet_.find(part.worker());
+    if (other != fleet_.end()) other->second.ending.erase(&entry);
+  }
   closed.training() ? CloseAttempt(entry, closed) : ClosePreparing(entry, closed);
   entry.watch = {};
   if (entry.query && entry.query->abandoned) jobs_.Remove(entry);
 }
 
-bool Runs::Retry(JobEntry& entry, const v1::Failure& failure) {
-  const int failures = entry.record.failures() + 1;
-  entry.record.set_failures(failures);
-  if (failure.kind() == v1::FAILURE_KIND_JOB || failures > policy_.max_retries || entry.query) {
-    *entry.mutable_job().mutable_failure() = failure;
-    jobs_.SetState(entry, v1::JOB_STATE_FAILED);
-    return false;
+bool Runs::Retry(JobEntry& entry, const Run& run, const v1::Failure& failure) {
+  // The caller of a query waits, so that gets another worker but no back-off.
+  if (recovery_.Retry(entry.record, run, failure) &&
+      !(entry.query && entry.record.has_retry_time())) {
+    return true;
   }
-  const double delay = policy_.retry_backoff * (1 << std::min(failures - 1, 6));
-  *entry.record.mutable_retry_time() = ToTimestamp(absl::Now() + absl::Seconds(delay));
-  return true;
+  *entry.mutable_job().mutable_failure() = failure;
+  jobs_.SetState(entry, v1::JOB_STATE_FAILED);
+  return false;
 }
 
 void Runs::ClosePreparing(JobEntry& entry, const Run& run) {
   if (run.cancelled()) return;
-  if (!entry.watch.prepared) {
-    // With no failure either, its worker was shutting down, and another takes over.
-    if (run.has_failure() && Retry(entry, run.failure())) {
-      Warn(entry, "preparing failed, and will be tried again: " + run.failure().message());
-    }
-    return;
+  if (entry.watch.prepared) {
+    recovery_.Began(entry.record, run);
+    if (!ApplyPrepared(entry, *std::move(entry.watch.prepared))) return;
+    return jobs_.SetState(entry, entry.query ? v1::JOB_STATE_SUCCEEDED : v1::JOB_STATE_QUEUED);
   }
-  const v1::PreparedJob& prepared = *entry.watch.prepared;
-  v1::Job& job = entry.mutable_job();
-  *job.mutable_spec() = prepared.spec();
-  *job.mutable_plan() = SummarisePlan(prepared);
-  job.mutable_plan()->clear_spec();
-  job.mutable_progress()->set_step(prepared.plan().resume_step());
-  job.mutable_progress()->set_steps(prepared.plan().steps());
-  *entry.record.mutable_inputs() = prepared.inputs();
-  entry.record.clear_failures();
-  for (const std::string& warning : job.plan().warnings()) Warn(entry, warning);
-  for (const v1::DataSummary::RowNote& note : job.plan().notes()) {
-    if (!note.dropped() && note.reason() != "truncated") continue;
-    Warn(entry, absl::StrCat(Plural(note.rows(), "row"), note.dropped() ? " dropped, " : " ",
-                             note.reason(), note.examples().empty() ? "" : "; the first: ",
-                             note.examples().empty() ? "" : note.examples(0)));
+  if (entry.query) {
+    entry.query->examples.clear();
+    entry.query->example_bytes = 0;
   }
-  jobs_.SetState(entry, entry.query ? v1::JOB_STATE_SUCCEEDED : v1::JOB_STATE_QUEUED);
+  // With no failure, its worker was shutting down, and another takes over.
+  if (!run.has_failure()) return;
+  v1::Failure failure = run.failure();
+  if (entry.record.planning_min_ranks() && failure.kind() == v1::FAILURE_KIND_JOB) {
+    failure.set_message("on resources.min_ranks: " + failure.message());
+  }
+  if (Retry(entry, run, failure) && entry.record.has_retry_time()) {
+    Warn(entry, "preparing failed, and will be tried again: " + failure.message());
+  }
 }
 
-void Runs::CloseAttempt(JobEntry& entry, const Run& run) {
+void Runs::CloseAttempt(JobEntry& entry, Run& run) {
   v1::Attempt& attempt = entry.attempt();
   attempt.set_outcome(OutcomeOf(run));
   *attempt.mutable_end_time() = ToTimestamp(absl::Now());
+  Bill(entry, run, FromTimestamp(attempt.end_time()));
   if (run.cancelled()) return;
   if (attempt.outcome() == v1::ATTEMPT_OUTCOME_FAILED) {
     *attempt.mutable_failure() =
-        run.has_failure() ? run.failure() : SystemFailure("the ranks ended without a result");
+        run.has_failure()
+            ? run.failure()
+            : MakeFailure(v1::FAILURE_KIND_SYSTEM, "the ranks ended without a result");
     if (run.has_failed_rank()) attempt.set_failed_rank(run.failed_rank());
+  } else {
+    ApplyFinished(entry, run.finished());
+    recovery_.GotOn(entry.record, run);
+    if (run.finished().paused()) ++stops_[attempt.stop_reason()];
   }
   v1::JobEvent event;
   *event.mutable_attempt() = attempt;
   jobs_.AddEvent(entry, event);
 
   if (attempt.outcome() == v1::ATTEMPT_OUTCOME_SUCCEEDED) {
-    ClaimOutput(entry);  // An attempt that finds the results already there never starts.
-    v1::Job& job = entry.mutable_job();
-    job.set_model_dir(run.finished().model_dir());
-    job.set_adapter_dir(run.finished().adapter_dir());
-    job.set_exported_step(run.finished().exported_step());
-    job.set_stopped_early(run.finished().stopped_early());
-    job.mutable_progress()->set_step(run.finished().step());
-    jobs_.SetState(entry, v1::JOB_STATE_SUCCEEDED);
-  } else if (!attempt.has_failure() || Retry(entry, attempt.failure())) {
-    jobs_.SetState(entry, run.pause_requested() ? v1::JOB_STATE_PAUSED : v1::JOB_STATE_QUEUED);
+    return jobs_.SetState(entry, v1::JOB_STATE_SUCCEEDED);
   }
+  if (attempt.has_failure() && !Retry(entry, run, attempt.failure())) return;
+  if (run.pause_requested()) return jobs_.SetState(entry, v1::JOB_STATE_PAUSED);
+  if (!run.backfill() && attempt.stop_reason() != v1::STOP_REASON_GIVE_WAY &&
+      attempt.stop_reason() != v1::STOP_REASON_RECLAIM) {
+    NoteStop(run);
+    *entry.record.mutable_displace_time() = run.stop_time();
+  }
+  // What it grows into may be another job's that is displaced.
+  if (attempt.stop_reason() == v1::STOP_REASON_GROW) {
+    *entry.record.mutable_tenure_time() = attempt.end_time();
+  }
+  const bool stale = attempt.failure().cause() == v1::FAILURE_CAUSE_STALE_INPUTS;
+  if (stale) Warn(entry, "preparing again: " + attempt.failure().message());
+  jobs_.SetState(entry, stale ? v1::JOB_STATE_PREPARING : v1::JOB_STATE_QUEUED);
 }
 
 }  // namespace temper

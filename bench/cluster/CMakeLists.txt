@@ -1,2 +1,5 @@
 add_executable(cluster_bench cluster_bench.cc)
 target_link_libraries(cluster_bench PRIVATE temper_server)
+
+add_executable(month_bench month_bench.cc)
+target_link_libraries(month_bench PRIVATE temper_simulation)

@@ -21,6 +21,7 @@
 #include "common/job.h"
 #include "common/text.h"
 #include "grpcpp/create_channel.h"
+#include "server/audit.h"
 #include "server/cluster.h"
 #include "server/rpc_metrics.h"
 #include "server/rpc_server.h"
@@ -80,10 +81,12 @@ class Bench {
   Bench(const fs::path& dir, int workers)
       : jobs_(dir),
         store_(*Store::Open(dir / "db")),
+        audit_(*store_),
         access_(*Access::Open(WriteConfig(dir, workers * SimulatedWorker::kGpus), dir, *store_)),
         cluster_(*Cluster::Open(StoreWithQueue(workers * (kQueuedJobsPerWorker + 2)), *access_, {},
                                 dir)),
-        server_(*RpcServer::Start("127.0.0.1:0", false, *cluster_, *access_, *store_, calls_)),
+        server_(
+            *RpcServer::Start("127.0.0.1:0", false, *cluster_, *access_, *store_, audit_, calls_)),
         stub_(v1::JobService::NewStub(Connect())) {
     for (int team = 0; team < kTeams; ++team) {
       users_.push_back(Token(absl::StrCat("t", team), v1::ROLE_USER));
@@ -205,7 +208,7 @@ class Bench {
 
   // In one transaction, which is much quicker than a call for each job.
   Store& StoreWithQueue(int length) {
-    JobTable table;
+    JobTable table(*store_);
     for (int i = 0; i < length; ++i) {
       const int team = jobs_.NextTeam();
       v1::JobRecord record;
@@ -218,7 +221,7 @@ class Bench {
       record.set_output_path(job.spec().output().dir());
       table.SetState(table.Add(std::move(record)), v1::JOB_STATE_QUEUED);
     }
-    ABSL_CHECK_OK(table.Commit(*store_, {}));
+    ABSL_CHECK_OK(table.Commit());
     return *store_;
   }
 
@@ -242,6 +245,7 @@ class Bench {
   Jobs jobs_;
   RpcMetrics calls_;
   const std::unique_ptr<Store> store_;
+  AuditLog audit_;
   const std::unique_ptr<Access> access_;
   const std::unique_ptr<Cluster> cluster_;
   const std::unique_ptr<RpcServer> server_;

@@ -145,6 +145,12 @@ absl::StatusOr<v1::Job> Client::ResumeJob(const std::string& id, int ranks) cons
   return caller_->Call(&Stub::ResumeJob, request, Style::kOnce);
 }
 
+absl::StatusOr<v1::Job> Client::SetJobPriority(const std::string& id, int priority) const {
+  auto request = ForJob<v1::SetJobPriorityRequest>(id);
+  request.set_priority(priority);
+  return caller_->Call(&Stub::SetJobPriority, request);
+}
+
 absl::Status Client::DeleteJob(const std::string& id, bool files) const {
   auto request = ForJob<v1::DeleteJobRequest>(id);
   request.set_files(files);
@@ -234,6 +240,15 @@ absl::Status Client::DownloadFile(const std::string& id, const std::string& file
   return status;
 }
 
+absl::StatusOr<v1::UsageReport> Client::GetUsage(const v1::GetUsageRequest& request) const {
+  return caller_->Call(&Stub::GetUsage, request);
+}
+
+absl::StatusOr<v1::ListAuditEntriesResponse> Client::ListAuditEntries(
+    const v1::ListAuditEntriesRequest& request) const {
+  return caller_->Call(&Stub::ListAuditEntries, request);
+}
+
 absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers() const {
   return caller_->Call(&Stub::ListWorkers, v1::ListWorkersRequest());
 }
@@ -251,6 +266,10 @@ absl::StatusOr<v1::Token> Client::CreateToken(const v1::Token& token) const {
 
 absl::StatusOr<v1::ListTokensResponse> Client::ListTokens() const {
   return caller_->Call(&Stub::ListTokens, v1::ListTokensRequest());
+}
+
+absl::StatusOr<v1::Token> Client::ConfirmToken(const std::string& name) const {
+  return caller_->Call(&Stub::ConfirmToken, Named<v1::ConfirmTokenRequest>(name));
 }
 
 absl::Status Client::RevokeToken(const std::string& name) const {

@@ -30,6 +30,7 @@ class Client {
   absl::StatusOr<v1::Job> CancelJob(const std::string& id) const;
   absl::StatusOr<v1::Job> PauseJob(const std::string& id) const;
   absl::StatusOr<v1::Job> ResumeJob(const std::string& id, int ranks) const;
+  absl::StatusOr<v1::Job> SetJobPriority(const std::string& id, int priority) const;
   absl::Status DeleteJob(const std::string& id, bool files) const;
   absl::StatusOr<v1::Profile> ProfileJob(const std::string& id) const;
   // Starts with the last `tail` events so far, or with all.
@@ -51,10 +52,15 @@ class Client {
   absl::Status DownloadFile(const std::string& id, const std::string& file,
                             const fs::path& copy) const;
 
+  absl::StatusOr<v1::UsageReport> GetUsage(const v1::GetUsageRequest& request) const;
+  absl::StatusOr<v1::ListAuditEntriesResponse> ListAuditEntries(
+      const v1::ListAuditEntriesRequest& request) const;
+
   absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const;
   absl::StatusOr<v1::Worker> SetDrained(const std::string& name, bool drained) const;
   absl::StatusOr<v1::Token> CreateToken(const v1::Token& token) const;
   absl::StatusOr<v1::ListTokensResponse> ListTokens() const;
+  absl::StatusOr<v1::Token> ConfirmToken(const std::string& name) const;
   absl::Status RevokeToken(const std::string& name) const;
 
  private:

@@ -6,6 +6,7 @@
 #include "client/cli/display.h"
 #include "client/cli/job_input.h"
 #include "client/cli/render.h"
+#include "client/cli/sharing.h"
 #include "common/job.h"
 #include "common/text.h"
 
@@ -199,6 +200,7 @@ absl::Status TokenCreateCommand(const Arguments& arguments) {
   if (v1::Role role{}; v1::Role_Parse("ROLE_" + absl::AsciiStrToUpper(arguments.role), &role)) {
     token.set_role(role);
   }
+  ABSL_RETURN_IF_ERROR(SetExpiry(arguments, token));
   return Print(arguments, client.CreateToken(token),
                [](const v1::Token& made) { return made.secret() + "\n"; });
 }

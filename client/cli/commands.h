@@ -46,6 +46,14 @@ struct Arguments {
   std::string state;
   std::string role = "user";
   std::string team;
+  std::optional<std::string> expires;
+
+  int priority = 0;
+  std::string user;
+  std::string since;
+  std::string until;
+  std::string period;
+  bool csv = false;
 };
 
 absl::Status TrainCommand(const Arguments& arguments);

@@ -81,7 +81,9 @@ class Uploader {
   // here, so they are also compared by name.
   bool IsOnCluster(const std::string& path) const {
     if (team_.folders().empty()) return !always_;
-    const std::vector<std::string> folders(team_.folders().begin(), team_.folders().end());
+    std::vector<std::string> folders(team_.folders().begin(), team_.folders().end());
+    folders.insert(folders.end(), team_.read_only_folders().begin(),
+                   team_.read_only_folders().end());
     if (std::error_code ignored; fs::exists(path, ignored)) return IsUnder(path, folders);
     return IsUnder(path, folders) || std::ranges::any_of(folders, [&](const std::string& folder) {
              return path.starts_with(folder + "/");

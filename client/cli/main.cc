@@ -2,6 +2,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
+#include "client/cli/sharing.h"
 #include "common/program.h"
 #include "common/system.h"
 
@@ -19,6 +20,7 @@ class CommandLine {
     AddCommon(app_);
     AddLocalCommands();
     AddJobCommands();
+    AddSharingCommands();
     AddOperatorCommands();
   }
 
@@ -149,17 +151,44 @@ class CommandLine {
         .add_option("-o,--trace", arguments_.trace, "Also fetch the trace into this new file");
   }
 
+  void AddSharingCommands() {
+    Add(app_, "priority", "ID", "Change a job's priority", PriorityCommand)
+        .add_option("N", arguments_.priority, "Higher goes first")
+        ->required();
+    CLI::App& usage = Add(app_, "usage", nullptr, "Show GPU time and tokens", UsageCommand);
+    usage.add_option("--by", arguments_.period, "A row for each such period, in UTC")
+        ->check(CLI::IsMember({"hour", "day", "month"}));
+    usage.add_flag("--csv", arguments_.csv, "Print CSV");
+    CLI::App& audit =
+        Add(app_, "audit", nullptr, "Show who changed or was refused what", AuditCommand);
+    audit.add_option("--limit", arguments_.limit, "How many; 0 for all. Default: 50")
+        ->check(CLI::Range(0, 1 << 30));
+    for (CLI::App* report : {&usage, &audit}) {
+      report->add_option("--team", arguments_.team, "Only this team's");
+      report->add_option("--user", arguments_.user, "Only this token's");
+      report->add_option("--since", arguments_.since, "A span such as 30d, or a date in UTC");
+      report->add_option("--until", arguments_.until, "Likewise");
+    }
+  }
+
   void AddOperatorCommands() {
     Add(app_, "workers", nullptr, "List workers and their devices", WorkersCommand);
     Add(app_, "drain", "WORKER", "Save and requeue a worker's jobs, and give it no more",
         DrainCommand);
-    Add(app_, "undrain", "WORKER", "Give a drained worker jobs again", UndrainCommand);
+    Add(app_, "undrain", "WORKER", "Give jobs again to a worker that is drained or set aside",
+        UndrainCommand);
     CLI::App& token = *app_.add_subcommand("token", "Create, list and revoke tokens");
     token.require_subcommand(1);
     CLI::App& create = Add(token, "create", "NAME", "Print a new token", TokenCreateCommand);
     create.add_option("--role", arguments_.role, "Default: user")
         ->check(CLI::IsMember({"user", "operator", "worker"}));
     create.add_option("--team", arguments_.team, "Required of a user");
+    // So that an empty value is an error, and not a token that never expires.
+    create.add_option_function<std::string>(
+        "--expires", [this](const std::string& text) { arguments_.expires = text; },
+        "A span such as 30d, or a date in UTC");
+    Add(token, "confirm", "NAME", "Make a token work again after a restored backup",
+        TokenConfirmCommand);
     Add(token, "list", nullptr, "List tokens, without their secrets", TokenListCommand);
     Add(token, "revoke", "NAME", "Make a token useless at once", TokenRevokeCommand);
   }

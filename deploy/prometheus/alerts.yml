@@ -65,3 +65,55 @@ groups:
         annotations:
           summary: The controller cannot be scraped.
           action: Start it again. Running jobs go on meanwhile.
+
+      - alert: TemperWorkerSetAside
+        expr: temper_workers{state="set_aside"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers on which jobs fail through no fault of their own: {{ $value }}."
+          action: "`temper workers` gives the reason, and `temper undrain` puts one back."
+
+      - alert: TemperGuaranteesExceedFleet
+        expr: temper_guarantee_shortfall_ranks > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Guaranteed ranks that the workers in service lack: {{ $value }}."
+          action: Bring workers back, or lower the teams' guarantees.
+
+      - alert: TemperJobCannotRun
+        expr: sum(temper_queued_jobs{reason=~".*_too_small"}) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs that are larger than the fleet or their quota: {{ $value }}."
+          action: "`temper list --state queued` names them."
+
+      - alert: TemperWebhookBehind
+        expr: temper_webhook_delay_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: A webhook's receiver has taken nothing for 15 minutes.
+          action: The controller's log names the team. Messages are kept for three days.
+
+      - alert: TemperDatabaseFailing
+        expr: increase(temper_database_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The controller cannot write its database, so no job starts or stops.
+          action: Make room on the disk of its --state-dir.
+
+      - alert: TemperConfigInvalid
+        expr: temper_config_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The controller is ignoring a change to its file or its certificate.
+          action: Its log says what is wrong.
+
+      - alert: TemperCertificateExpiring
+        expr: temper_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The controller's certificate expires within a week.
+          action: Replace its two files. No restart is needed.

@@ -119,3 +119,72 @@ tests:
             exp_annotations:
               summary: The controller cannot be scraped.
               action: Start it again. Running jobs go on meanwhile.
+
+  - name: the troubles of a shared cluster, and not before their time
+    interval: 1m
+    input_series:
+      - {series: 'temper_workers{state="set_aside"}', values: 0x9 1x80}
+      - {series: 'temper_guarantee_shortfall_ranks', values: 1x90}
+      - {series: 'temper_queued_jobs{reason="fleet_too_small"}', values: 1x90}
+      - {series: 'temper_webhook_delay_seconds', values: 0+60x90}
+      - {series: 'temper_database_failures_total', values: 3x9 4+1x80}
+      - {series: 'temper_config_valid', values: 1x9 0x80}
+      - {series: 'temper_certificate_expiry_timestamp_seconds', values: 605400x90}
+      - {series: 'temper_queued_jobs{reason="devices"}', values: 50x90}
+    alert_rule_test:
+      - {alertname: TemperWorkerSetAside, eval_time: 5m}
+      - alertname: TemperWorkerSetAside
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {state: set_aside, severity: warning}
+            exp_annotations:
+              summary: "Workers on which jobs fail through no fault of their own: 1."
+              action: "`temper workers` gives the reason, and `temper undrain` puts one back."
+      - {alertname: TemperGuaranteesExceedFleet, eval_time: 29m}
+      - alertname: TemperGuaranteesExceedFleet
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Guaranteed ranks that the workers in service lack: 1."
+              action: Bring workers back, or lower the teams' guarantees.
+      - {alertname: TemperJobCannotRun, eval_time: 59m}
+      - alertname: TemperJobCannotRun
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Jobs that are larger than the fleet or their quota: 1."
+              action: "`temper list --state queued` names them."
+      - {alertname: TemperWebhookBehind, eval_time: 14m}
+      - alertname: TemperWebhookBehind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A webhook's receiver has taken nothing for 15 minutes.
+              action: The controller's log names the team. Messages are kept for three days.
+      - {alertname: TemperDatabaseFailing, eval_time: 8m}
+      - alertname: TemperDatabaseFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The controller cannot write its database, so no job starts or stops.
+              action: Make room on the disk of its --state-dir.
+      - {alertname: TemperConfigInvalid, eval_time: 13m}
+      - alertname: TemperConfigInvalid
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The controller is ignoring a change to its file or its certificate.
+              action: Its log says what is wrong.
+      - {alertname: TemperCertificateExpiring, eval_time: 9m}
+      - alertname: TemperCertificateExpiring
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The controller's certificate expires within a week.
+              action: Replace its two files. No restart is needed.

@@ -193,7 +193,7 @@ REFUSALS = {
     "token id": (with_rows({"input_ids": [1, 2]}, {"input_ids": [1, 960]}), [], "row 2: .*960"),
     "no targets": (with_rows({"input_ids": [1, 2], "labels": [-100, -100]}), [], "no.* target"),
     "field": (with_config(), ["training.epoch=2"], r"did you mean training\.epochs"),
-    "memory": (with_config(), ["resources.memory_gib=0.001"], r"needs .* resources\.ranks"),
+    "memory": (with_config(), ["resources.memory_gib=0.001"], "does not fit: each rank needs"),
     "no GPU": (with_config(), ["resources={device: cuda, ranks: 99}"], "usable GPU"),
     "folder": (with_a_thesis, [], r"already holds thesis\.tex"),
 }

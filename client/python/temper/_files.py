@@ -106,11 +106,11 @@ def place(spec: JobSpec, team: Team, always: bool, send: Callable[[Upload], str]
     def on_cluster(path: str) -> bool:
         if not team.folders:  # A controller without teams shares the caller's files.
             return not always
-        here = _absolute(path)
+        here, folders = _absolute(path), [*team.folders, *team.read_only_folders]
         if here.exists():
-            return any(here.resolve().is_relative_to(Path(f).resolve()) for f in team.folders)
+            return any(here.resolve().is_relative_to(Path(f).resolve()) for f in folders)
         names = (PurePosixPath(path), PurePosixPath(here.as_posix()))
-        return any(name.is_relative_to(folder) for name in names for folder in team.folders)
+        return any(name.is_relative_to(folder) for name in names for folder in folders)
 
     def as_written(path: str) -> str:
         return path if path.startswith("/") else _absolute(path).as_posix()

@@ -3,10 +3,12 @@
 import os
 import uuid
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, Literal
 
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from temper import _files
 from temper._channel import Channel
@@ -25,6 +27,15 @@ _ACTIVE = (JobState.JOB_STATE_PREPARING, JobState.JOB_STATE_QUEUED, JobState.JOB
 
 def _id(job: Job | str) -> str:
     return job if isinstance(job, str) else job.id
+
+
+def _stamp(time: datetime | None) -> Timestamp | None:
+    """A time without a zone is in UTC, as periods of usage are."""
+    if time is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(time)
+    return stamp
 
 
 class Client:
@@ -96,6 +107,7 @@ class Client:
         *,
         gpu_memory_gib: float = 0,
         ranks_per_host: int = 0,
+        host_memory_gib: float = 0,
         upload: bool = False,
     ) -> JobPlan:
         """Prepares the data on a worker and plans the job, by default for the fleet's GPUs."""
@@ -103,6 +115,7 @@ class Client:
             spec=self._placed(spec, upload),
             device_memory_bytes=int(gpu_memory_gib * 2**30),
             ranks_per_host=ranks_per_host,
+            host_memory_bytes=int(host_memory_gib * 2**30),
         )
         return self._rpc.once("PlanJob", request, JobPlan)
 
@@ -127,11 +140,16 @@ class Client:
             request.page_token = page.next_page_token
 
     def events(
-        self, job: Job | str, *, after: int = 0, timeout: float | None = None
+        self,
+        job: Job | str,
+        *,
+        after: int = 0,
+        tail: int | None = None,
+        timeout: float | None = None,
     ) -> Generator[JobEvent, None, None]:
-        """The job's events after that sequence, until it stops. None is lost or repeated when the
-        connection breaks or the controller restarts."""
-        request = api.WatchJobRequest(id=self.get(job).id, after_sequence=after)
+        """The job's events after that sequence, or from the last `tail` so far, until it stops.
+        None is lost or repeated when the connection breaks or the controller restarts."""
+        request = api.WatchJobRequest(id=self.get(job).id, after_sequence=after, tail=tail)
         return self._rpc.follow("WatchJob", request, JobEvent, timeout)
 
     def logs(
@@ -165,6 +183,11 @@ class Client:
         """Continues a paused, failed or cancelled job, by default on as many ranks as before."""
         return self._rpc.once("ResumeJob", api.ResumeJobRequest(id=_id(job), ranks=ranks), Job)
 
+    def set_priority(self, job: Job | str, priority: int) -> Job:
+        """Takes effect at once. An operator may exceed the team's max_priority."""
+        request = api.SetJobPriorityRequest(id=_id(job), priority=priority)
+        return self._rpc.call("SetJobPriority", request, Job)
+
     def delete(self, job: Job | str, *, files: bool = False) -> None:
         """Forgets a job that has stopped and, with `files`, removes its output.dir."""
         self._rpc.once("DeleteJob", api.DeleteJobRequest(id=_id(job), files=files), Empty)
@@ -177,6 +200,44 @@ class Client:
         """Fetches the job's results into a new folder, by default one named for its id."""
         chunks = self._rpc.read("DownloadJob", api.DownloadJobRequest(id=_id(job)), api.FileChunk)
         return _files.receive(chunks, folder or _id(job))
+
+    def usage(
+        self,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        team: str = "",
+        user: str = "",
+        by: Literal["hour", "day", "month"] | None = None,
+    ) -> api.UsageReport:
+        """What the caller's team has used, or for an operator every team."""
+        request = api.GetUsageRequest(
+            start_time=_stamp(since),
+            end_time=_stamp(until),
+            team=team,
+            user=user,
+            period=f"USAGE_PERIOD_{by.upper()}" if by else None,
+        )
+        return self._rpc.call("GetUsage", request, api.UsageReport)
+
+    def audit(
+        self,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        team: str = "",
+        user: str = "",
+    ) -> Iterator[api.AuditEntry]:
+        """Who changed or was refused what, the newest first. A user sees its own team's."""
+        request = api.ListAuditEntriesRequest(
+            start_time=_stamp(since), end_time=_stamp(until), team=team, user=user, page_size=500
+        )
+        while True:
+            page = self._rpc.call("ListAuditEntries", request, api.ListAuditEntriesResponse)
+            yield from page.entries
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     # The rest is for operators.
 
@@ -192,14 +253,27 @@ class Client:
         return self._rpc.call("UndrainWorker", api.UndrainWorkerRequest(name=worker), Worker)
 
     def create_token(
-        self, name: str, *, role: Literal["user", "operator", "worker"] = "user", team: str = ""
+        self,
+        name: str,
+        *,
+        role: Literal["user", "operator", "worker"] = "user",
+        team: str = "",
+        expires: datetime | timedelta | None = None,
     ) -> str:
         """Returns the secret, which the controller does not keep."""
-        token = api.Token(name=name, role=f"ROLE_{role.upper()}", team=team)
+        now = datetime.now(timezone.utc)  # noqa: UP017 (UTC needs Python 3.11)
+        end = now + expires if isinstance(expires, timedelta) else expires
+        token = api.Token(
+            name=name, role=f"ROLE_{role.upper()}", team=team, expire_time=_stamp(end)
+        )
         return self._rpc.once("CreateToken", api.CreateTokenRequest(token=token), api.Token).secret
 
     def tokens(self) -> Sequence[api.Token]:
         return self._rpc.call("ListTokens", api.ListTokensRequest(), api.ListTokensResponse).tokens
+
+    def confirm_token(self, name: str) -> api.Token:
+        """Makes a token work again that was suspended when the database was restored."""
+        return self._rpc.call("ConfirmToken", api.ConfirmTokenRequest(name=name), api.Token)
 
     def revoke_token(self, name: str) -> None:
         self._rpc.once("RevokeToken", api.RevokeTokenRequest(name=name), Empty)

@@ -1,0 +1,1 @@
+temper_library(temper_scheduler SOURCES devices.cc elastic.cc scheduler.cc)
