@@ -26,8 +26,13 @@ MOST = LEAST | {
     "user": 1_234_567_890,
     "limits": {"max_active_jobs": 1_000_000},
     "image": {"repository": "temper", "tag": "7", "pullSecrets": [{"name": "registry"}]},
-    "controller": {"storage": {"className": "ssd"}, "hubTokensSecret": "hub"},
+    "controller": {
+        "storage": {"className": "ssd"},
+        "hubTokensSecret": "hub",
+        "filesSecret": "files",
+    },
     "worker": {
+        "replicas": 4,
         "hostNetwork": True,
         "rdma": {"resource": "rdma/hca"},
         "env": [{"name": "NCCL_IB_HCA", "value": "mlx5"}],
@@ -54,16 +59,17 @@ def render(tmp_path, values, check=True):
 @pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
 def test_chart_renders_valid_resources(tmp_path, make_cluster, values):
     resources = render(tmp_path, values)
-    assert resources.keys() == {"ConfigMap", "Service", "StatefulSet", "DaemonSet"}
+    assert resources.keys() == {"ConfigMap", "Service", "StatefulSet", "Deployment"}
     for resource in resources.values():
         kubernetes_validate.validate(resource, "1.35", strict=True)
-    for kind in ("StatefulSet", "DaemonSet"):
+    for kind in ("StatefulSet", "Deployment"):
         spec = resources[kind]["spec"]
         pod = spec["template"]["spec"]
         (container,) = pod["containers"]
         assert_accepted(*container["command"], *container["args"])
         assert ("--insecure" in container["command"]) == values["insecure"]
         assert pod["securityContext"]["runAsUser"] == values.get("user", 10001)
+        assert "fsGroup" not in pod["securityContext"]
         volumes = [volume["name"] for volume in pod["volumes"]]
         volumes += [claim["metadata"]["name"] for claim in spec.get("volumeClaimTemplates", [])]
         assert sorted(mount["name"] for mount in container["volumeMounts"]) == sorted(volumes)
@@ -74,7 +80,7 @@ def test_chart_renders_valid_resources(tmp_path, make_cluster, values):
 
 
 def test_chart_gives_workers_rdma_and_no_private_key(tmp_path):
-    pod = render(tmp_path, MOST)["DaemonSet"]["spec"]["template"]["spec"]
+    pod = render(tmp_path, MOST)["Deployment"]["spec"]["template"]["spec"]
     worker = pod["containers"][0]
     assert worker["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/hca": 1}
     assert worker["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
@@ -82,6 +88,26 @@ def test_chart_gives_workers_rdma_and_no_private_key(tmp_path):
     assert [item["key"] for item in tls["secret"]["items"]] == ["ca.crt"]
     check = pod["initContainers"][0]["command"]
     assert "LimitMEMLOCK" in run("prlimit", "--memlock=65536", *check, check=False).stdout
+
+
+def test_chart_lets_root_lock_memory_and_can_do_without_root(tmp_path):
+    pod = render(tmp_path, MOST | {"user": 0})["Deployment"]["spec"]["template"]["spec"]
+    assert "initContainers" not in pod and not pod["securityContext"]["runAsNonRoot"]
+    values = LEAST | {"controller": {"storage": {"useFsGroup": True}}}
+    pod = render(tmp_path, values)["StatefulSet"]["spec"]["template"]["spec"]
+    assert "initContainers" not in pod and pod["securityContext"]["fsGroup"] == 10001
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ({"worker": {"gpu": 4}}, "gpu"),
+        ({"insecure": "false"}, "insecure"),
+        ({"teams": [{"name": "a", "folders": ["/shared/a"], "guaranteed": -1}]}, "guaranteed"),
+    ],
+)
+def test_schema_names_a_wrong_value(tmp_path, values, name):
+    assert name in render(tmp_path, LEAST | values, check=False)
 
 
 @pytest.mark.parametrize("missing", LEAST)

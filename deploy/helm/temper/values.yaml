@@ -10,9 +10,11 @@ shared:
   claim: ""
   path: /shared
 
-# The user and group of every process, and so of every file in the shared volume.
+# The user and group of every process, and so of every file in the shared volume. They must be able
+# to write the teams' folders and `cache` there: the chart changes no owner in it.
 user: 10001
 group: 10001
+supplementalGroups: []
 
 # Required: a Secret with tls.crt, tls.key and ca.crt, whose certificate names RELEASE-controller.
 tlsSecret: ""
@@ -27,16 +29,23 @@ controller:
   storage:
     size: 10Gi
     className: ""
+    # Own this volume through fsGroup, where no init container may run as root. Some storage drivers
+    # then re-own all of the shared volume too.
+    useFsGroup: false
   serviceType: ClusterIP
   # A Secret of hub tokens. A team names its key as `hub_token_file: /etc/temper/hub/KEY`.
   hubTokensSecret: ""
+  # A Secret of other files that teams name, as in `secret_file: /etc/temper/secrets/KEY`.
+  filesSecret: ""
   resources:
     requests: {cpu: 500m, memory: 512Mi}
   nodeSelector: {}
   extraArgs: []
 
 worker:
-  # One worker runs on each node that matches, and takes this many of its GPUs.
+  # At most one runs on a node. Default: as many as there are nodes that match, when Helm runs.
+  replicas: null
+  # How many of its node's GPUs each takes.
   gpus: 8
   nodeSelector:
     nvidia.com/gpu.present: "true"

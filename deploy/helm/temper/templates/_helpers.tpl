@@ -13,6 +13,24 @@ app.kubernetes.io/component: {{ last . }}
 {{ .Values.worker.tokenSecret | default (printf "%s-worker" .Release.Name) }}
 {{- end }}
 
+{{/* One for each node that matches, unless the values say. Without a cluster to ask, one. */}}
+{{- define "temper.workerCount" -}}
+{{- $count := 0 }}
+{{- if kindIs "invalid" .Values.worker.replicas }}
+{{- range $node := (lookup "v1" "Node" "" "").items }}
+{{- $matches := true }}
+{{- range $label, $value := $.Values.worker.nodeSelector }}
+{{- $matches = and $matches (eq (get $node.metadata.labels $label) $value) }}
+{{- end }}
+{{- if $matches }}{{ $count = add1 $count }}{{ end }}
+{{- end }}
+{{- max 1 $count }}
+{{- else }}
+{{- int .Values.worker.replicas }}
+{{- end }}
+{{- end }}
+
+{{/* Ends inside securityContext. It has no fsGroup, which would re-own every file of the share. */}}
 {{- define "temper.pod" -}}
 automountServiceAccountToken: false
 # Else a Service called temper-controller would add variables that look like Temper's own.
@@ -21,11 +39,10 @@ enableServiceLinks: false
 imagePullSecrets: {{ toJson . }}
 {{- end }}
 securityContext:
-  runAsNonRoot: true
+  runAsNonRoot: {{ ne (int .Values.user) 0 }}
   runAsUser: {{ int .Values.user }}
   runAsGroup: {{ int .Values.group }}
-  fsGroup: {{ int .Values.group }}
-  fsGroupChangePolicy: OnRootMismatch
+  supplementalGroups: {{ toJson .Values.supplementalGroups }}
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 

@@ -47,6 +47,21 @@ spec:
       labels: {{- $labels | nindent 8 }}
     spec:
       {{- include "temper.pod" . | nindent 6 }}
+      {{- if .Values.controller.storage.useFsGroup }}
+        fsGroup: {{ int .Values.group }}
+        fsGroupChangePolicy: OnRootMismatch
+      {{- else }}
+      # A new volume belongs to root.
+      initContainers:
+        - name: own-state
+          image: {{ include "temper.image" . | quote }}
+          command: [chown, "{{ int .Values.user }}:{{ int .Values.group }}", /var/lib/temper]
+          {{- include "temper.confinement" (list "CHOWN") | nindent 10 }}
+            runAsNonRoot: false
+            runAsUser: 0
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/temper}
+      {{- end }}
       nodeSelector: {{ toJson .Values.controller.nodeSelector }}
       containers:
         - name: controller
@@ -82,6 +97,9 @@ spec:
             {{- if .Values.controller.hubTokensSecret }}
             - {name: hub, mountPath: /etc/temper/hub, readOnly: true}
             {{- end }}
+            {{- if .Values.controller.filesSecret }}
+            - {name: files, mountPath: /etc/temper/secrets, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "temper.sharedVolume" . | nindent 8 }}
         - {name: tmp, emptyDir: {}}
@@ -91,6 +109,9 @@ spec:
         {{- end }}
         {{- with .Values.controller.hubTokensSecret }}
         - {name: hub, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with .Values.controller.filesSecret }}
+        - {name: files, secret: {secretName: {{ quote . }}}}
         {{- end }}
   volumeClaimTemplates:
     - metadata:

@@ -1,12 +1,24 @@
 {{- $labels := include "temper.labels" (list . "worker") }}
 {{- $worker := .Values.worker }}
 {{- $confinement := include "temper.confinement" (ternary list (list "IPC_LOCK") (empty $worker.rdma.resource)) }}
+{{- $secret := include "temper.tokenSecret" . }}
+{{- with lookup "v1" "Secret" .Release.Namespace $secret }}
+{{- if not (dig "data" "token" "" . | b64dec | trim) }}
+{{- fail (printf "the Secret %s has no token; delete it, and create it again from `temper token create`" $secret) }}
+{{- end }}
+{{- end }}
+# Not a DaemonSet, since `kubectl drain` leaves those running.
 apiVersion: apps/v1
-kind: DaemonSet
+kind: Deployment
 metadata:
   name: {{ .Release.Name }}-worker
   labels: {{- $labels | nindent 4 }}
 spec:
+  replicas: {{ include "temper.workerCount" . }}
+  # A node's GPUs have room for one worker, so the old one goes first.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
@@ -17,13 +29,19 @@ spec:
       {{- include "temper.pod" . | nindent 6 }}
       nodeSelector: {{ toJson $worker.nodeSelector }}
       tolerations: {{ toJson $worker.tolerations }}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {{- $labels | nindent 18 }}
       terminationGracePeriodSeconds: {{ int $worker.graceSeconds }}
       {{- if $worker.hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
-      {{- if $worker.rdma.resource }}
-      # Runtimes give IPC_LOCK to root alone, and a pod cannot raise its own limit on locked memory.
+      {{- if and $worker.rdma.resource (ne (int .Values.user) 0) }}
+      # IPC_LOCK has an effect for root alone, and a pod cannot raise its own limit on locked memory.
       initContainers:
         - name: check-locked-memory
           image: {{ include "temper.image" . | quote }}
@@ -32,7 +50,7 @@ spec:
             - -c
             - >-
               [ "$(ulimit -l)" = unlimited ] || {
-              echo "RDMA must lock memory; set LimitMEMLOCK=infinity on this node's container runtime";
+              echo "RDMA must lock memory; set LimitMEMLOCK=infinity on this node's container runtime, or user=0";
               exit 1; }
           terminationMessagePolicy: FallbackToLogsOnError
           {{- $confinement | nindent 10 }}
@@ -88,4 +106,4 @@ spec:
         # Workers get the authority, and never the controller's key.
         - {name: tls, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
         {{- end }}
-        - {name: token, secret: {secretName: {{ include "temper.tokenSecret" . | quote }}}}
+        - {name: token, secret: {secretName: {{ quote $secret }}, items: [{key: token, path: token}]}}
