@@ -1,6 +1,6 @@
 """Compares the prepare stage with the tokenizer alone, on generated chats of ultrachat's size.
 
-./dev exec python bench/prepare.py [--chats N] [--model ID] [--template FILE]
+./dev exec python bench/prepare.py [--chats N] [--model ID] [--template FILE] [--against FOLDER]
 """
 
 import argparse
@@ -11,18 +11,19 @@ import math
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import batched, islice
 from pathlib import Path
 from typing import Any
 
 import psutil
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, Qwen2Tokenizer
 
 ULTRACHAT_CHATS = 208_000
 # With the template's tokens, the mean is about ultrachat's 1,250.
@@ -32,6 +33,8 @@ SENTENCES = 100_000
 TOKENS_PER_SENTENCE = 16
 TURN_SECONDS = 3
 BATCH_CHATS = 500
+WORKER = Path(__file__).resolve().parents[1] / "worker"
+REPEATS = 3
 
 
 @dataclass
@@ -79,7 +82,9 @@ class TokenizerAlone:
         self.total.rows += len(encodings)
 
 
-def time_stage(request: dict[str, Any], folder: Path, rival: TokenizerAlone | None) -> Measure:
+def time_stage(
+    request: dict[str, Any], folder: Path, rival: TokenizerAlone | None, package: Path
+) -> Measure:
     """Times the whole process. Memory is the proportional set size of all its processes.
 
     The stage is stopped for each of the rival's turns, so that both meet the same load on the host.
@@ -89,7 +94,8 @@ def time_stage(request: dict[str, Any], folder: Path, rival: TokenizerAlone | No
     start = time.perf_counter()
     with (folder / "request.json").open() as stdin, (folder / "events").open("w") as stdout:
         command = [sys.executable, "-m", "prepare"]
-        process = psutil.Popen(command, stdin=stdin, stdout=stdout, process_group=0)
+        env = os.environ | {"PYTHONPATH": str(package)}
+        process = psutil.Popen(command, stdin=stdin, stdout=stdout, env=env, process_group=0)
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             used = sum(p.memory_full_info().pss for p in [process, *process.children()])
@@ -119,28 +125,66 @@ def default_template() -> Path:
     return Path(trl.origin).parent / "chat_templates/qwen3_8.jinja"
 
 
+def write_model(source: str, folder: Path) -> Any:
+    """Gives the model's vocabulary Qwen's split rule, for which Qwen's templates are written.
+
+    Under GPT-2's, the two newlines that end their generation prompt are one token alone and two
+    before an answer, so that every turn would need an example of its own.
+    """
+    AutoConfig.from_pretrained(source).save_pretrained(folder)
+    Qwen2Tokenizer.from_pretrained(source).save_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder).backend_tokenizer
+
+
+def compare(run: Callable[[Path], Measure], other: Path) -> None:
+    """Takes turns, and keeps each one's least processor time, since load only ever adds to it."""
+    turns = [[run(package) for package in (other, WORKER)] for _ in range(REPEATS)]
+    best = [min(runs, key=lambda each: each.cpu_seconds) for runs in zip(*turns, strict=True)]
+    for label, measure in zip((other, "this tree"), best, strict=True):
+        print(f"{label}: {describe(measure)}")
+    theirs, ours = (measure.tokens / measure.cpu_seconds for measure in best)
+    print(f"tokens for each second of CPU time: {ours / theirs:.1%} of the other's")
+
+
+def describe(run: Measure) -> str:
+    return (
+        f"{run.rows:,} chats, {run.tokens:,} tokens, {run.seconds:.1f} s, "
+        f"{run.cpu_seconds:.1f} CPU s, {run.peak_bytes / 2**20:.0f} MiB"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chats", type=int, default=ULTRACHAT_CHATS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--template", type=Path, default=default_template())
+    parser.add_argument("--against", type=Path, help="another checkout's worker/, to compare with")
     args = parser.parse_args()
-    tokenizer, tenth = AutoTokenizer.from_pretrained(args.model).backend_tokenizer, args.chats // 10
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        tokenizer, tenth = write_model(args.model, folder / "model"), args.chats // 10
         whole, part = folder / "whole.jsonl", folder / "tenth.jsonl"
         with whole.open("w") as file:
             file.writelines(json.dumps(c) + "\n" for c in generate_chats(tokenizer, args.chats))
         with whole.open() as source, part.open("w") as file:
             file.writelines(islice(source, tenth))
 
-        def stage(path: Path, rival: TokenizerAlone | None = None) -> Measure:
+        def stage(path: Path, rival: TokenizerAlone | None = None, code: Path = WORKER) -> Measure:
             spec = {
-                "model": {"source": args.model, "random_init": True},
+                "model": {"source": str(folder / "model"), "random_init": True},
                 "data": {"train": [str(path)], "template": str(args.template.absolute())},
             }
-            return time_stage({"spec": spec, "cache_dir": str(folder / "cache")}, folder, rival)
+            request = {"spec": spec, "cache_dir": str(folder / "cache")}
+            return time_stage(request, folder, rival, code)
+
+        def uncached(code: Path) -> Measure:
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            return stage(whole, code=code)
+
+        if args.against:
+            compare(uncached, args.against.absolute())
+            return
 
         with whole.open() as lines:
             rival = TokenizerAlone(tokenizer, lines)
@@ -154,10 +198,7 @@ def main() -> None:
         f"encode_batch: {alone.rows:,} chats, {alone.seconds:.1f} s, {alone.cpu_seconds:.1f} CPU s"
     )
     for label, run in runs.items():
-        print(
-            f"{label}: {run.rows:,} chats, {run.tokens:,} tokens, {run.seconds:.1f} s, "
-            f"{run.cpu_seconds:.1f} CPU s, {run.peak_bytes / 2**20:.0f} MiB"
-        )
+        print(f"{label}: {describe(run)}")
     run = runs["whole"]
     scale = run.rows / alone.rows
     print(

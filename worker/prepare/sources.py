@@ -186,7 +186,9 @@ class _Finder:
         is_optional = self._field == "data.eval_split"
         chosen = choose_split(splits, self._selection, entry, is_optional)
         self._has_splits |= any(splits.values()) or len(chosen) < len(splits)
-        left = sorted(splits.keys() - set(chosen))
+        others = self._request.train if self._selection.is_eval else self._request.eval
+        named = {other.split for other in others if entry in other.entries and other.split}
+        left = sorted(name for name in splits.keys() - set(chosen) if splits[name] not in named)
         if not chosen:
             self._sources.warnings.append(
                 f"{entry} has no split {quote(self._selection.split)}, so none of it is evaluated"
