@@ -196,7 +196,7 @@ std::optional<std::string> Child::NextFrame() {
   const std::string_view rest = channel_.rest();
   uint32_t length = 0;
   if (rest.size() < sizeof length) return std::nullopt;
-  std::memcpy(&length, rest.data(), sizeof length);
+  rest.copy(reinterpret_cast<char*>(&length), sizeof length);
   if (rest.size() - sizeof length < length) return std::nullopt;
   return channel_.Take(sizeof length, length, 0);
 }

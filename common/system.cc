@@ -31,12 +31,10 @@ std::optional<fs::path> FollowLinks(const fs::path& path) {
   fs::path real;
   for (const fs::path& part : fs::absolute(path, error)) {
     if (part.empty() || part == ".") continue;
-    if (part == "..") {
-      real = real.parent_path();
-    } else if (fs::is_symlink(real /= part, error)) {
-      real = fs::canonical(real, error);
-      if (error) return std::nullopt;
-    }
+    real = part == ".." ? real.parent_path() : real / part;
+    if (!fs::is_symlink(real, error)) continue;
+    real = fs::canonical(real, error);
+    if (error) return std::nullopt;
   }
   return real;
 }

@@ -46,7 +46,7 @@ void Health::Note(const v1::HostCheck& check) {
 
 absl::Status Health::Test(const Plan& plan, const Cancelled& cancelled) {
   std::vector<std::future<v1::HostCheck>> running;
-  const auto start = [&](auto check, auto... arguments) {
+  const auto start = [&](auto check, const auto&... arguments) {
     running.push_back(std::async(std::launch::async, check, arguments..., cancelled));
   };
   const StageOptions& stages = options_.stages;

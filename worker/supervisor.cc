@@ -50,6 +50,21 @@ void CollectGpu(const Gpu& gpu, const v1::WorkerDevice& device, Scrape& scrape) 
   }
 }
 
+// The checks that could show the host to be behind a failure.
+Health::Plan Suspects(const v1::Failure& failure, bool training, std::vector<Gpu> gpus) {
+  if (failure.cause() == v1::FAILURE_CAUSE_MISSING_PATH ||
+      failure.cause() == v1::FAILURE_CAUSE_STALE_INPUTS) {
+    return {.shared_folder = true};
+  }
+  if (failure.kind() == v1::FAILURE_KIND_PEER) return {};
+  // A bad GPU can give a loss that is not finite, which a rank takes for the job's fault.
+  if (failure.kind() == v1::FAILURE_KIND_JOB) return {.gpus = std::move(gpus)};
+  return {.shared_folder = true,
+          .prepare_stage = !training,
+          .rank_program = true,
+          .gpus = std::move(gpus)};
+}
+
 }  // namespace
 
 Supervisor::Supervisor(WorkerOptions options, Health* health)
@@ -140,15 +155,8 @@ void Supervisor::Examine(Task& task) {
     return gpus;
   };
 
-  // A bad GPU can make a loss that is not finite, so a rank's word that the job is at fault is not
-  // taken on trust.
-  const bool training = task.spec().has_train();
-  if (health_ != nullptr && failure && failure->kind() != v1::FAILURE_KIND_PEER &&
-      (failure->kind() != v1::FAILURE_KIND_JOB || failure->cause() || !own_gpus().empty())) {
-    const Health::Plan plan{.shared_folder = true,
-                            .prepare_stage = !training,
-                            .rank_program = true,
-                            .gpus = own_gpus()};
+  if (health_ != nullptr && failure) {
+    const Health::Plan plan = Suspects(*failure, task.spec().has_train(), own_gpus());
     const absl::Status finding = health_->Test(plan, [this] { return leaving_.load(); });
     if (!finding.ok()) return blame_host(finding);
   }
