@@ -1,4 +1,4 @@
-"""Jobs on three workers, while the controller, workers, ranks and connections fail at random.
+"""Jobs on three workers, while processes, connections, disks, files and hosts fail at random.
 
 TEMPER_FAULTS and TEMPER_FAULT_SEED choose a longer or another run; `pytest -s` shows its summary.
 """
@@ -6,6 +6,8 @@ TEMPER_FAULTS and TEMPER_FAULT_SEED choose a longer or another run; `pytest -s` 
 import contextlib
 import os
 import random
+import shutil
+import sys
 import threading
 import time
 from collections import Counter
@@ -15,11 +17,12 @@ import psutil
 
 from temper import JobState
 from temper.v1.job_pb2 import AttemptOutcome
+from tests.service.breakable import BadDisk, Breakable, damage
 from tests.service.cable import Cable
 from tests.support.cluster import eventually, logged, weights
 from tests.support.reference import assert_identical
 
-FAULTS = int(os.environ.get("TEMPER_FAULTS", 8))
+FAULTS = int(os.environ.get("TEMPER_FAULTS", 14))
 SEED = int(os.environ.get("TEMPER_FAULT_SEED", 1))
 RANK_COUNTS = (2, 1, 3) if FAULTS > 20 else (2, 1)
 WORKER_TIMEOUT, RANK_TIMEOUT = 4, 12
@@ -30,8 +33,9 @@ PATIENCE = 900
 class Saboteur:
     """Each fault has an end, which comes on a timer, so faults overlap."""
 
-    def __init__(self, cluster, cables):
+    def __init__(self, cluster, cables, programs, disk, outputs):
         self.cluster, self.cables, self.draw = cluster, cables, random.Random(SEED)
+        self.programs, self.disk, self.outputs = programs, disk, outputs
         self.counts, self.timers, self.deck = Counter(), {}, []
 
     def strike(self):
@@ -106,9 +110,58 @@ class Saboteur:
         seconds = self._outage(WORKER_TIMEOUT)
         return self._harm(self._busy_cables(), Cable.hold, Cable.release, seconds)
 
+    def _then_kill_a_rank(self, struck):
+        """Most damage is found only by an attempt that starts."""
+        if struck:
+            self.kill_rank()
+        return struck
+
+    def _damage(self, folder, pattern):
+        with contextlib.suppress(FileNotFoundError):  # Jobs go on while this looks.
+            files = sorted(p for p in folder.glob(pattern) if p.is_file() and p.stat().st_size)
+            if files:
+                damage(self.draw.choice(files), self.draw)
+                return True
+        return False
+
+    def damage_cache(self):
+        return self._then_kill_a_rank(self._damage(self.cluster.folder / "cache", "**/*"))
+
+    def clear_cache(self):
+        shutil.rmtree(self.cluster.folder / "cache", ignore_errors=True)
+        return self._then_kill_a_rank(True)
+
+    def damage_checkpoint(self):
+        """The newest of a job that has another to go back to."""
+        for out in self.outputs.glob("job*"):
+            steps = sorted(out.glob("checkpoints/step-??????"))
+            if len(steps) > 1 and not (out / "model").exists():
+                return self._then_kill_a_rank(self._damage(steps[-1], "*"))
+        return False
+
+    def _spoil_disk(self, fault, places):
+        def spoil(disk):
+            disk.spoil(fault, self.draw.choice(places))
+
+        return self._harm([self.disk], spoil, BadDisk.mend, self.draw.uniform(1, 6))
+
+    def fill_disk(self):
+        return self._spoil_disk("full", [self.outputs / "job", self.cluster.folder / "cache"])
+
+    def fail_reads(self):
+        return self._then_kill_a_rank(self._spoil_disk("unreadable", ["/checkpoints/", "/cache/"]))
+
+    def break_host(self):
+        programs = [each for worker in self._busy_workers() for each in self.programs[worker]]
+        seconds = self.draw.uniform(2, 10)
+        return self._then_kill_a_rank(
+            self._harm(programs, Breakable.spoil, Breakable.mend, seconds)
+        )
+
     KINDS = (
         *(kill_controller, kill_worker, kill_rank, cut_connection),
         *(freeze_controller, freeze_worker, freeze_rank, silence_connection),
+        *(damage_cache, clear_cache, damage_checkpoint, fill_disk, fail_reads, break_host),
     )
 
     def mend_all(self):
@@ -118,13 +171,26 @@ class Saboteur:
 
 def test_every_job_ends_once_with_undisturbed_weights(make_cluster, undisturbed, tmp_path, request):
     cluster = make_cluster(
-        workers=[], worker_timeout=WORKER_TIMEOUT, rank_timeout=RANK_TIMEOUT, max_retries=10_000
+        workers=[],
+        worker_timeout=WORKER_TIMEOUT,
+        rank_timeout=RANK_TIMEOUT,
+        max_retries=10_000,
+        set_aside_time=1,
     )
-    cables = {}
-    for _ in range(3):
+    cables, programs, disk = {}, {}, BadDisk(tmp_path)
+    for number in range(3):
         cable = Cable(cluster.address)
         request.addfinalizer(cable.close)
-        cables[cluster.add_worker(ranks=2, controller=cable.address)] = cable
+        rank = Breakable(tmp_path / f"rank{number}", "temper-rank")
+        python = Breakable(tmp_path / f"python{number}", sys.executable)
+        worker = cluster.add_worker(
+            ranks=2,
+            env=disk.env | {"TEMPER_SELF_TEST": 1},
+            controller=cable.address,
+            rank_program=rank.path,
+            python=python.path,
+        )
+        cables[worker], programs[worker] = cable, (rank, python)
 
     def spec(name, ranks):
         # With one group, the order of every sum is the same wherever the ranks are placed.
@@ -151,7 +217,7 @@ def test_every_job_ends_once_with_undisturbed_weights(make_cluster, undisturbed,
             futures.append(pool.submit(submit_and_watch, len(futures)))
         return sum(steps_made())
 
-    saboteur, futures = Saboteur(cluster, cables), []
+    saboteur, futures = Saboteur(cluster, cables, programs, disk, tmp_path), []
     with ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
         try:
             while saboteur.counts.total() < FAULTS:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from temper.v1.failure_pb2 import FAILURE_CAUSE_DEVICE, FAILURE_KIND_HOST
+from tests.service.breakable import Breakable
 from tests.support.cluster import ENDLESS, eventually, job_spec, run
 from tests.support.fake_gpus import FakeGpus, write_config
 
@@ -22,6 +23,41 @@ def problems(cluster):
 def gpu_job(tmp_path):
     model = write_config(tmp_path / "model")
     return job_spec(tmp_path, None, ENDLESS, model=model, resources={"device": "cuda"})
+
+
+def test_every_job_succeeds_beside_workers_that_are_broken_from_the_start(
+    make_cluster, small_model, tmp_path
+):
+    cluster = make_cluster(workers=[], max_retries=0)
+    (tmp_path / "no-mount").touch()
+    cluster.add_worker(env=CHECKED, rank_program="false")
+    cluster.add_worker(env=CHECKED, cache_dir=tmp_path / "no-mount/cache")
+    cluster.add_worker(env=CHECKED, python="false")
+    cluster.add_worker(env=CHECKED, ranks=0)
+    jobs = [cluster.client.create(job_spec(tmp_path, small_model, out=name)) for name in "ab"]
+    for job in map(cluster.wait, jobs):
+        assert [attempt.hosts[0].worker for attempt in job.attempts] == ["w2"]
+    shown = cluster.temper("workers").stdout
+    assert "w0: rank program: false exited with status 1" in shown
+    assert f"w1: shared folder: cannot create {tmp_path}/no-mount/cache" in shown
+    assert "w2: prepare stage" in shown and "w3: " not in shown
+
+
+def test_host_that_breaks_later_is_blamed_for_one_attempt(make_cluster, small_model, tmp_path):
+    cluster, program = make_cluster(workers=[]), Breakable(tmp_path / "rank", "temper-rank")
+    cluster.add_worker(env=CHECKED, rank_program=program.path, prepare_slots=0)
+    cluster.add_worker(ranks=0)
+    program.spoil()
+    job = cluster.client.create(job_spec(tmp_path, small_model))
+    job = cluster.until(job, lambda job: job.attempts and job.attempts[0].outcome)
+    failure = job.attempts[0].failure
+    assert failure.kind == FAILURE_KIND_HOST
+    assert "worker w0 is at fault" in failure.message and "no library" in failure.message
+
+    cluster.add_worker()
+    assert [attempt.hosts[0].worker for attempt in cluster.wait(job).attempts] == ["w0", "w2"]
+    program.mend()
+    eventually(lambda: problems(cluster) == [""])
 
 
 def test_gpu_is_offered_only_once_it_has_given_the_known_answer(make_cluster, tmp_path):

@@ -149,6 +149,21 @@ def test_plan_for_other_hosts_promises_no_more_than_they_have(tmp_path):
     assert memory["host_limit_bytes"] == 32 * 2**30
 
 
+def test_keep_best_ends_with_the_exported_steps_loss(small_model, tmp_path):
+    write_rows(tmp_path / "eval.jsonl", [{"input_ids": list(range(500, 530))}])
+    sections = {
+        "data": {"eval": ["eval.jsonl"]},
+        "training": {"eval_every_steps": 1},
+        "optimizer": {"learning_rate": 1e-2},
+        "output": {"keep_best": True},
+    }
+    shown = run("temper", "train", job_file(tmp_path, small_model, 6, **sections)).stdout
+    losses = logged(tmp_path / "out", "eval_loss")
+    best = losses.index(min(losses)) + 1
+    assert best < 6
+    assert f"step {best} was the best, with an evaluation loss of {min(losses):.4f}" in shown
+
+
 def test_preview_marks_the_answer_under_a_template_of_the_jobs_own(small_model, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [chat("Hi", "Hello"), chat("Bye", "Farewell")])
     (tmp_path / "mine.jinja").write_text(

@@ -1,10 +1,12 @@
 """What a worker says about its jobs and its devices."""
 
+import shutil
 
 import pytest
 
 import temper
-from temper.v1.failure_pb2 import FAILURE_CAUSE_MISSING_PATH
+from temper import JobState
+from temper.v1.failure_pb2 import FAILURE_CAUSE_MISSING_PATH, FAILURE_CAUSE_STALE_INPUTS
 from tests.service.test_local import write_rows
 from tests.support.cluster import ENDLESS, eventually, job_file, job_spec, scrape
 from tests.support.fake_gpus import FakeGpus, write_config
@@ -89,6 +91,16 @@ def test_example_too_large_for_a_report_fails_only_its_preview(make_cluster, sma
     with pytest.raises(temper.InvalidArgument, match="3 MiB of one example"):
         list(cluster.client.preview(spec))
     assert list(cluster.client.preview(job_spec(tmp_path / "next", small_model)))
+
+
+def test_cleared_cache_is_prepared_again(make_cluster, undisturbed, tmp_path):
+    cluster = make_cluster([0])
+    job = cluster.client.create(undisturbed.spec(tmp_path))
+    cluster.until(job, lambda job: job.state == JobState.JOB_STATE_QUEUED)
+    shutil.rmtree(cluster.folder / "cache")
+    cluster.add_worker()
+    assert cluster.wait(job).attempts[0].failure.cause == FAILURE_CAUSE_STALE_INPUTS
+    undisturbed.assert_matches(tmp_path / "out")
 
 
 def test_absent_file_has_a_cause_of_its_own(make_cluster, small_model, tmp_path):
