@@ -100,8 +100,10 @@ class Upload:
                     yield UploadFilesRequest(chunk=FileChunk(path=name, data=data))
 
 
-def place(spec: JobSpec, team: Team, always: bool, send: Callable[[Upload], str]) -> None:
-    """Makes the spec's paths the cluster's, by the rules of `temper submit`."""
+def place(
+    spec: JobSpec, base: Path, team: Team, always: bool, send: Callable[[Upload], str]
+) -> None:
+    """Makes the spec's paths, which start at `base`, the cluster's, as `temper submit` does."""
 
     def on_cluster(path: str) -> bool:
         if not team.folders:  # A controller without teams shares the caller's files.
@@ -127,15 +129,17 @@ def place(spec: JobSpec, team: Team, always: bool, send: Callable[[Upload], str]
         return send(upload)
 
     def change(field: str, kind: int, path: str) -> str:
+        is_whole = path.startswith(("/", "~")) or "://" in path
+        here = path if is_whole or not path else _absolute(base / path).as_posix()
         if kind == options_pb2.PATH_KIND_OUTPUT:
-            if path.startswith(("/", "~")) or on_cluster(path):
-                return as_written(path)
+            if path.startswith(("/", "~")) or on_cluster(here):
+                return as_written(here)
             return posixpath.normpath(posixpath.join(team.home, Path(path).as_posix()))
         if kind == options_pb2.PATH_KIND_MODEL:
-            local = path.startswith((".", "~", "/")) or Path(path).is_dir()
+            local = path.startswith((".", "~", "/")) or Path(here).is_dir()
         else:
             local = kind != options_pb2.PATH_KIND_REVISION
-        return move(field, path) if local else path
+        return move(field, here) if local else path
 
     _rewrite_paths(spec, change)
 

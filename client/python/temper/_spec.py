@@ -1,8 +1,9 @@
-"""Builds a JobSpec from a dictionary that has a job file's shape."""
+"""Builds a JobSpec from a job file, or from a dictionary of its shape."""
 
 import difflib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
@@ -10,6 +11,8 @@ from google.protobuf.message import Message
 
 from temper.errors import InvalidArgument
 from temper.v1.spec_pb2 import JobSpec
+
+Spec = JobSpec | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def _unknown(path: str, name: str, names: list[str]) -> InvalidArgument:
@@ -42,11 +45,14 @@ def _fill(message: Message, values: Mapping[str, Any], path: str) -> None:
         if value is None:
             continue
         kind = field.message_type
-        if kind and kind.file is message.DESCRIPTOR.file and not field.is_repeated:
-            if not isinstance(value, Mapping):
-                raise InvalidArgument(f"{path}{name} must be a dictionary", path + name)
-            getattr(message, name).SetInParent()
-            _fill(getattr(message, name), value, f"{path}{name}.")
+        if kind and kind.file is message.DESCRIPTOR.file and not kind.GetOptions().map_entry:
+            for item in value if field.is_repeated and isinstance(value, list) else [value]:
+                if not isinstance(item, Mapping):
+                    raise InvalidArgument(f"{path}{name} must be a dictionary", path + name)
+                section = getattr(message, name)
+                section = section.add() if field.is_repeated else section
+                section.SetInParent()
+                _fill(section, item, f"{path}{name}.")
             continue
         if field.enum_type and not isinstance(value, int):
             value = _enum_name(path + name, value, list(field.enum_type.values_by_name))
@@ -58,13 +64,25 @@ def _fill(message: Message, values: Mapping[str, Any], path: str) -> None:
             raise InvalidArgument(f"{path}{name} is {given!r}: {error}", path + name) from None
 
 
-def to_spec(job: JobSpec | Mapping[str, Any]) -> JobSpec:
+def folder_of(job: Spec) -> Path:
+    """Where the job's relative paths start."""
+    if isinstance(job, str | os.PathLike):
+        return Path(job).expanduser().absolute().parent.resolve()
+    return Path()
+
+
+def to_spec(job: Spec) -> JobSpec:
     """Always a new message, for the caller to change."""
     spec = JobSpec()
     if isinstance(job, JobSpec):
         spec.CopyFrom(job)
     elif isinstance(job, Mapping):
         _fill(spec, job, "")
+    elif isinstance(job, str | os.PathLike):
+        # A program that was installed without PyYAML, and gives no files, keeps working.
+        from temper._job_file import read_job_file
+
+        _fill(spec, read_job_file(Path(job).expanduser()), "")
     else:
-        raise TypeError(f"a job is a dictionary or a JobSpec, not {type(job).__name__}")
+        raise TypeError(f"a job is a file, a dictionary or a JobSpec, not {type(job).__name__}")
     return spec

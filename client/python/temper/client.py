@@ -2,17 +2,17 @@
 
 import os
 import uuid
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from temper import _files
 from temper._channel import Channel
-from temper._spec import to_spec
+from temper._spec import Spec, folder_of, to_spec
 from temper.errors import InvalidArgument, JobFailed
 from temper.v1 import job_service_pb2 as api
 from temper.v1.job_pb2 import Job, JobEvent, JobPlan, JobState, LogLine, Worker
@@ -20,7 +20,6 @@ from temper.v1.plan_pb2 import Profile
 from temper.v1.prepare_pb2 import PreviewExample
 from temper.v1.spec_pb2 import JobSpec
 
-Spec = JobSpec | Mapping[str, Any]
 PathLike = str | os.PathLike[str]
 _ACTIVE = (JobState.JOB_STATE_PREPARING, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING)
 
@@ -87,14 +86,14 @@ class Client:
 
     def _placed(self, job: Spec, upload: bool) -> JobSpec:
         spec = to_spec(job)
-        _files.place(spec, self.team(), upload, self._send)
+        _files.place(spec, folder_of(job), self.team(), upload, self._send)
         return spec
 
     def create(self, spec: Spec, *, request_id: str = "", upload: bool = False) -> Job:
         """Queues a job. A `request_id` that the team has used before returns that job instead.
 
-        Relative paths start at the current folder. Inputs outside the team's folders are uploaded,
-        and with `upload` all local ones are.
+        Relative paths start at the job file, or else at the current folder. Inputs outside the
+        team's folders are uploaded, and with `upload` all local ones are.
         """
         request = api.CreateJobRequest(
             spec=self._placed(spec, upload), request_id=request_id or uuid.uuid4().hex
