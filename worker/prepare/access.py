@@ -28,8 +28,10 @@ class Access:
 
     def check(self, path: Path, field: str) -> None:
         """Call this before looking at `path`, so that no message tells what exists outside."""
+        if not self._roots:
+            return
         real = Path(os.path.realpath(path))
-        if self._roots and not any(real.is_relative_to(root) for root in self._roots):
+        if not any(real.is_relative_to(root) for root in self._roots):
             allowed = ", ".join(map(str, self._roots))
             raise JobError(
                 f"{path} is outside the folders that this job may read: {allowed}", field

@@ -116,12 +116,12 @@ class _Finder:
             else:
                 named.append(str(match))
         for name in self._choose(entry, str(base), named, found):
-            access.check(Path(name), self._field)
-            if not Path(name).is_file():
+            access.check(path := Path(name), self._field)
+            if not path.is_file():
                 raise JobError(f"{name} is not a regular file", self._field)
             if not os.access(name, os.R_OK):
                 raise JobError(f"{name} cannot be read: permission denied", self._field)
-            self._sources.files.append(DataFile(name, Path(name)))
+            self._sources.files.append(DataFile(name, path))
         self._sources.pinned.append(entry)
 
     def _add_from_hub(self, entry: str) -> None:
@@ -156,8 +156,8 @@ class _Finder:
 
     def _choose(self, entry: str, base: str, named: list[str], found: set[str]) -> list[str]:
         """Takes the files that the entry names, and the data files found under it, of one split."""
-        saved = {PurePosixPath(n).parent for n in found if n.endswith("dataset_dict.json")}
-        found = {name for name in found if Path(name).name not in _METADATA}
+        saved = {n.rpartition("/")[0] for n in found if n.endswith("dataset_dict.json")}
+        found = {name for name in found if name.rpartition("/")[2] not in _METADATA}
         data = {name for name in found if _suffix(name) in _DATA_SUFFIXES}
         if not data and not named:
             # Beside files of rows, a text file is more likely a note than a document to learn.
@@ -175,7 +175,7 @@ class _Finder:
         files = sorted(data.union(named))
         if self._is_v1 and not self._selection.split:
             return files
-        splits = {n: split_of(PurePosixPath(n), PurePosixPath(base), saved) for n in files}
+        splits = {n: split_of(n, base, saved) for n in files}
         is_trained = any(entry in selection.entries for selection in self._request.train)
         if not (is_trained or self._selection.split) and is_all_for_evaluation(splits):
             return files
@@ -220,4 +220,4 @@ def _past_stars(places: set[int], pattern: tuple[str, ...]) -> set[int]:
 
 
 def _suffix(name: str) -> str:
-    return Path(_COMPRESSION.sub("", name.lower())).suffix
+    return os.path.splitext(_COMPRESSION.sub("", name.lower()))[1]  # noqa: PTH122

@@ -15,16 +15,18 @@ _SHARD = re.compile(r"(?P<split>[\w.]+)-\d{5}-of-\d{5}\b.*")
 _WORD = re.compile(r"[^\W\d_]+")
 
 
-def split_of(name: PurePosixPath, base: PurePosixPath, saved: set[PurePosixPath]) -> str:
+def split_of(name: str, base: str, saved: set[str]) -> str:
     """The split that a file under `base` is in, or "". `saved` has the DatasetDicts' folders."""
-    if name.parent.parent in saved:
-        return name.parent.name
-    shard = _SHARD.fullmatch(name.name)
+    folder, _, file = name.rpartition("/")
+    above, _, parent = folder.rpartition("/")
+    if parent and above in saved:
+        return parent
+    shard = _SHARD.fullmatch(file)
     split = shard["split"] if shard else ""
     # An Arrow folder names all its files "data".
-    if split not in ("", "data") and (name.parent.name == "data" or _usual_name(split)):
+    if split not in ("", "data") and (parent == "data" or _usual_name(split)):
         return split
-    steps = name.relative_to(base).parts if name.is_relative_to(base) else name.parts
+    steps = name.removeprefix(base).split("/")
     return next(filter(None, map(_usual_name, steps)), "")
 
 

@@ -25,6 +25,7 @@ _GZIP = b"\x1f\x8b"
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _COLUMNAR = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _JSON_START = re.compile(r'(\[\s*)*\{\s*"')
+_COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
@@ -39,7 +40,8 @@ def read_records(
     file: DataFile, columns: Columns, warn: Callable[[str], None]
 ) -> Iterator[tuple[Record, float]]:
     """Yields each record with the share of the file that has been read."""
-    size = max(file.path.stat().st_size, 1)
+    if not (size := file.path.stat().st_size) and file.suffix not in _COLUMNAR_SUFFIXES:
+        return
     with ExitStack() as stack:
         raw = stack.enter_context(file.path.open("rb"))
         try:
@@ -83,7 +85,7 @@ def _read_text(
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise BadFile(f"the file is {what}")
-    if suffix in (".parquet", ".arrow", ".feather"):
+    if suffix in _COLUMNAR_SUFFIXES:
         raise BadFile(f"the file does not begin as a {suffix} file does")
     encoding = _encoding_of(head)
     # Bytes that are not UTF-8 survive as surrogates, so that only their own row is refused.
