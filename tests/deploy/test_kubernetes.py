@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from temper.v1.job_pb2 import StopReason
-from tests.support.cluster import DEADLINE, ENDLESS, eventually, job_spec, run
+from tests.support.cluster import DEADLINE, ENDLESS, eventually, job_spec, make_small_model, run
 from tests.support.tools import ROOT, needs
 
 pytestmark = [needs("etcd"), needs("kube-apiserver"), needs("kubectl")]
@@ -108,12 +108,12 @@ def kubernetes(tmp_path):
 
 
 def test_chart_installs_and_draining_a_node_saves_and_requeues_its_job(
-    kubernetes, make_cluster, small_model, tmp_path
+    kubernetes, make_cluster, tmp_path
 ):
     values = {
         "image": {"repository": "temper"},
         "shared": {"claim": "shared"},
-        "teams": [{"name": "search", "folders": [str(tmp_path), str(small_model)]}],
+        "teams": [{"name": "search", "folders": [str(tmp_path)]}],
         "insecure": True,
     }
     (tmp_path / "values.json").write_text(json.dumps(values))
@@ -128,7 +128,8 @@ def test_chart_installs_and_draining_a_node_saves_and_requeues_its_job(
     config = yaml.safe_load(kubernetes.get("configmap", "t-controller")["data"]["controller.yaml"])
     cluster = make_cluster(workers=[1], config=config)
     user = cluster.connect(cluster.client.create_token("ann", team="search"))
-    job = user.create(job_spec(tmp_path, small_model, ENDLESS))
+    (tmp_path / "model").mkdir()
+    job = user.create(job_spec(tmp_path, make_small_model(tmp_path / "model"), ENDLESS))
     cluster.until(job, lambda job: job.progress.step > 0)
     cluster.add_worker()
 
