@@ -356,8 +356,12 @@ class JobService final : public v1::JobService::Service {
         ABSL_RETURN_IF_ERROR(SendNext(request.id(), Store::Journal::kEvents, last, writer));
         continue;
       }
-      if (now.status.status() != last.status()) writer.Write(last = now.status);
-      if (!IsActive(now.status.state())) return absl::OkStatus();
+      const bool active = IsActive(now.status.state());
+      // A stopped job's last event says all, even in an older version's words.
+      const bool told =
+          active ? now.status.status() == last.status() : now.status.state() == last.state();
+      if (!told) writer.Write(last = now.status);
+      if (!active) return absl::OkStatus();
       absl::SleepFor(kPollInterval);
     }
   }
