@@ -9,10 +9,11 @@ import argparse
 import contextlib
 import json
 import sqlite3
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -103,33 +104,42 @@ def events_left(folder: Path) -> bool:
         return bool(database.execute("SELECT 1 FROM trashed_journals").fetchall())
 
 
-def delete_beside_calls(client: temper.Client, folder: Path, figures: dict[str, float]) -> None:
-    """Creates, cancels, gets and lists jobs until the last event has gone."""
-    times = []
-
-    @contextlib.contextmanager
-    def timed() -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        times.append(1000 * (time.monotonic() - start))
-
+def timed(call: Callable[[], object]) -> float:
+    """In milliseconds."""
     start = time.monotonic()
-    with timed():
-        client.delete(job_id(1))
+    call()
+    return 1000 * (time.monotonic() - start)
+
+
+def round_of_calls(client: temper.Client) -> list[float]:
+    spec = {
+        "model": {"source": "org/model"},
+        "data": {"train": ["/shared/chats.jsonl"]},
+        "output": {"dir": "/shared/new"},
+    }
+    made: list[Job] = []
+    time.sleep(0.01)
+    return [
+        timed(lambda: made.append(client.create(spec))),
+        timed(lambda: client.cancel(made[0])),
+        timed(lambda: client.get(job_id(2))),
+        timed(lambda: next(client.list())),
+    ]
+
+
+def delete_beside_calls(client: temper.Client, folder: Path, figures: dict[str, float]) -> None:
+    """Makes calls until the last event has gone, and then as many again for comparison."""
+    start = time.monotonic()
+    during = [timed(lambda: client.delete(job_id(1)))]
     while events_left(folder):
-        spec = {"model": {"source": "org/model"}, "data": {"train": ["/shared/chats.jsonl"]}}
-        with timed():
-            job = client.create({**spec, "output": {"dir": f"/shared/new/{len(times)}"}})
-        with timed():
-            client.cancel(job)
-        with timed():
-            client.get(job_id(2))
-        with timed():
-            next(client.list())
-        time.sleep(0.01)
-    figures["erasing_seconds"] = time.monotonic() - start
-    figures["calls"], figures["slowest_call_ms"] = len(times), max(times)
-    figures["median_call_ms"] = sorted(times)[len(times) // 2]
+        during += round_of_calls(client)
+    figures["erasing_seconds"], figures["calls"] = time.monotonic() - start, len(during)
+    after: list[float] = []
+    while len(after) < len(during):
+        after += round_of_calls(client)
+    for name, times in (("during", during), ("after", after)):
+        figures[f"median_call_ms_{name}"] = statistics.median(times)
+        figures[f"slowest_call_ms_{name}"] = max(times)
 
 
 def main() -> None:
@@ -147,9 +157,7 @@ def main() -> None:
             start = time.monotonic()
             figures["listed"] = sum(1 for _ in client.list(page_size=500))
             figures["listing_seconds"] = time.monotonic() - start
-            start = time.monotonic()
-            list(client.events(job_id(1), tail=100))
-            figures["watch_tail_ms"] = 1000 * (time.monotonic() - start)
+            figures["watch_tail_ms"] = timed(lambda: list(client.events(job_id(1), tail=100)))
             delete_beside_calls(client, folder, figures)
     figures["load_average"] = psutil.getloadavg()[0]
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))
