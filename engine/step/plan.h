@@ -61,7 +61,7 @@ struct PlanRequest {
 // What a plan allows for a CUDA context with its libraries' code and handles, and for the program's
 // own host memory.
 inline constexpr int64_t kCudaRuntimeBytes = int64_t{768} << 20;
-inline constexpr int64_t kHostRuntimeBytes = int64_t{1536} << 20;
+inline constexpr int64_t kHostRuntimeBytes = int64_t{768} << 20;
 // And for NCCL, until it is measured. Both err high: by NCCL's own sizing, 32 GPUs on 4 hosts take
 // about 1.7 GiB, and 0.7 more with groups of 8.
 inline constexpr int64_t kNcclBytes = int64_t{2048} << 20;

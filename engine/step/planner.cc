@@ -22,6 +22,7 @@ constexpr double kWorthwhile = 0.99;
 constexpr int64_t kLargeTile = 8192;
 constexpr int64_t kSmallTile = 2048;
 constexpr int kMostJoined = 8;
+constexpr int kMostRanks = 4096;
 
 struct Sharing {
   bool keeps_gathered, reduces_once, copies_within_hosts;
@@ -331,14 +332,18 @@ std::string WhatWouldFit(const PlanRequest& request) {
   const auto fits_on = [&](int64_t ranks) {
     return fits([&](PlanRequest& r) { r.ranks = r.per_host = static_cast<int>(ranks); });
   };
-  if (constexpr int kMost = 4096; request.fixed.group == 0 && fits_on(kMost)) {
-    ways.push_back(std::format("resources.ranks: {}", Least(request.ranks, kMost, 1, fits_on)));
+  // Shards are padded, so far too many ranks may not fit either.
+  for (int most = 2 * request.ranks; request.fixed.group == 0 && most <= kMostRanks; most *= 2) {
+    if (!fits_on(most)) continue;
+    ways.push_back(std::format("resources.ranks: {}", Least(most / 2, most, 1, fits_on)));
+    break;
   }
   const int64_t longest = request.longest > 0 ? request.longest : request.config.shape.max_tokens;
   for (int64_t tokens = static_cast<int64_t>(std::bit_ceil<uint64_t>(longest)) / 2; tokens >= 64;
        tokens /= 2) {
     if (!fits([&](PlanRequest& r) { r.config.shape.max_tokens = r.longest = tokens; })) continue;
-    ways.push_back(std::format("training.tokens_per_micro_batch: {}", tokens));
+    ways.push_back(
+        std::format("training.tokens_per_micro_batch: {}, which cuts longer examples", tokens));
     break;
   }
   if (ways.empty()) return "neither more ranks nor fewer tokens alone would make it fit";

@@ -16,7 +16,7 @@ namespace {
 // A network has stopped if no collective ends in this time, or in five times the longest one's.
 constexpr double kLeastDeadlineSeconds = 20;
 
-// 1 if the hosts differ in that.
+// 1 if the hosts differ in that, so that no plan counts on a neighbour.
 int RanksPerHost(const std::vector<std::string>& hosts) {
   const auto first = std::ranges::count(hosts, hosts.front());
   const bool alike = std::ranges::all_of(

@@ -83,8 +83,9 @@ def test_job_that_cannot_fit_is_told_what_would(hybrid, tmp_path):
     ranks, tokens = map(int, re.search(r"ranks: (\d+), or .*batch: (\d+)", message).groups())
     assert job.change(resources={"ranks": ranks}).plan(device_memory_bytes=limit)
     assert refusal(job.change(resources={"ranks": ranks - 1}), device_memory_bytes=limit)
-    job.change(resources={"ranks": 1}, training={"tokens_per_micro_batch": tokens})
-    assert job.plan(device_memory_bytes=limit)
+    training = {"tokens_per_micro_batch": tokens}
+    cut = Job(tmp_path / "cut", hybrid, make_examples([tokens]), training=training)
+    assert cut.plan(device_memory_bytes=limit)
 
 
 def test_example_longer_than_the_models_positions_is_named(source, tmp_path):

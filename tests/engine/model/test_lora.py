@@ -169,7 +169,7 @@ def test_bad_settings_are_refused_with_the_choices(lora, field, words, source, t
     ("name", "family", "settings", "config", "words"),
     [
         ("other", "qwen3_5", {}, {}, "was made for"),
-        ("tiny", "llama", {}, {}, "made for another model: it has no tensor like"),
+        ("tiny", "llama", {}, {}, "q_proj.lora_B.weight is F32 [48,3], and this model needs"),
         (
             "tiny",
             "qwen3_5",

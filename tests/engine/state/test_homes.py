@@ -103,8 +103,10 @@ def test_any_rows_tiles_or_sharing_give_the_plain_gradients(
     assert_close(job.state("first_moments"), plain.state("first_moments"))
 
 
-def test_smallest_plan_splits_and_tiles_rows(plain, tmp_path):
-    job = gradients_job(tmp_path, plain.model, EXAMPLES)
+def test_smallest_plan_splits_and_tiles_rows(tmp_path):
+    wide = deep_model(tmp_path / "model", intermediate_size=1024)
+    plain = gradients_job(tmp_path / "plain", wide, EXAMPLES).train()
+    job = gradients_job(tmp_path, wide, EXAMPLES)
     job.change(resources={"memory_gib": int(job.plan()["min_memory_bytes"]) / 2**30}).train()
     assert memory(job)["tile_tokens"] < memory(job)["row_tokens"] < 160
     assert_close(job.state("first_moments"), plain.state("first_moments"))

@@ -26,7 +26,7 @@ def alone(hybrid, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("hosts", "group"),
-    [("aa", 2), ("aaa", 3), ("aaaa", 4), ("ab", 1), ("aab", 3), ("aabb", 2)],
+    [("aa", 2), ("aaa", 3), ("aaaa", 4), ("ab", 1), ("aab", 1), ("aabb", 2)],
 )
 def test_rank_count_does_not_change_the_result(hosts, group, alone, hybrid, tmp_path):
     job = Job(tmp_path, hybrid, EXAMPLES, training=TRAINING, optimizer=OPTIMIZER).train(hosts)
