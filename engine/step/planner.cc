@@ -22,6 +22,7 @@ constexpr double kWorthwhile = 0.99;
 constexpr int64_t kLargeTile = 8192;
 constexpr int64_t kSmallTile = 2048;
 constexpr int kMostJoined = 8;
+constexpr size_t kLongestStride = 8;
 constexpr int kMostRanks = 4096;
 
 struct Sharing {
@@ -230,22 +231,33 @@ class Search {
     std::optional<Plan> best = rows.Fastest(State(group, sharing, 0), std::nullopt);
     if (!may_offload() || (best && best->forecast.recomputing_seconds == 0)) return best;
     const double on_device = best ? kWorthwhile * best->forecast.seconds : kAll;
+    size_t best_moves = 0;
+    std::optional<double> best_share;
+    const auto attempt = [&](size_t moves, std::optional<double> share) -> std::optional<double> {
+      std::optional<Plan> plan = rows.Fastest(State(group, sharing, moves), share);
+      if (!plan) return std::nullopt;
+      const double seconds = plan->forecast.seconds;
+      if (seconds < on_device && (!best || seconds < best->forecast.seconds)) {
+        std::tie(best, best_moves, best_share) = std::tuple(std::move(plan), moves, share);
+      }
+      return seconds;
+    };
     for (const std::optional<double> share :
          {std::optional<double>(), {0}, {0.5}, {0.97}, {1.3}, {kAll}}) {
       double previous = kAll;
       for (size_t moves = 0, stride = 1, worse = 0; moves <= moves_.size() && worse < 2;) {
-        std::optional<Plan> plan = rows.Fastest(State(group, sharing, moves), share);
-        if (plan) {
-          const double seconds = plan->forecast.seconds;
-          worse = seconds < previous ? 0 : worse + 1;
-          previous = std::min(previous, seconds);
-          if (seconds < on_device && (!best || seconds < best->forecast.seconds)) {
-            best = std::move(plan);
-          }
-          stride = std::min<size_t>(2 * stride, 8);
+        if (const std::optional<double> seconds = attempt(moves, share)) {
+          worse = *seconds < previous ? 0 : worse + 1;
+          previous = std::min(previous, *seconds);
+          stride = std::min(2 * stride, kLongestStride);
         }
         moves = moves == moves_.size() ? moves + 1 : std::min(moves + stride, moves_.size());
       }
+    }
+    // A stride may have passed the best.
+    const size_t near = best_moves;
+    for (size_t back = 1; back < std::min(near, kLongestStride); ++back) {
+      attempt(near - back, best_share);
     }
     return best;
   }
