@@ -30,6 +30,7 @@ constexpr double kSplitFill = 0.9;
 struct Forecaster::Phase {
   double compute = 0;
   double network = 0;
+  double offloaded_weights = 0;  // Of the bytes to the GPU.
   std::array<double, kLinkCount> bytes{};
 
   void Send(const Topology& topology, const Rates& rates, Peers peers, double whole_bytes) {
@@ -46,7 +47,10 @@ struct Forecaster::Phase {
   }
   double Seconds(const Rates& rates) const {
     const double link = HostLink(rates);
-    return std::max({compute + kHostLinkDrag * link + kNetworkDrag * network, link, network});
+    // Compute stalls on a weight that is late, so a plan must survive their taking twice as long.
+    const double uploads = (bytes[kToGpu] + offloaded_weights) / rates.upload_bytes;
+    return std::max(
+        {compute + kHostLinkDrag * link + kNetworkDrag * network, link, uploads, network});
   }
 };
 
@@ -119,7 +123,10 @@ void Forecaster::AddUnit(const Plan& plan, int unit, Pass pass, Phase& forward, 
   const auto weight_bytes = shard * static_cast<double>(shape.quantised ? 1 : SizeOf(shape.dtype));
   const auto fetch = [&](Phase& phase, bool again) {
     const bool copied = again && state.copies_within_hosts && unit < layers;
-    if (!copied && state.offloaded[unit].weights) phase.bytes[kToGpu] += weight_bytes;
+    if (!copied && state.offloaded[unit].weights) {
+      phase.bytes[kToGpu] += weight_bytes;
+      phase.offloaded_weights += weight_bytes;
+    }
     phase.Send(topology, rates, copied ? Peers::kHost : Peers::kGroup,
                weight_bytes * topology.group);
   };
