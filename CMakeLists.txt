@@ -25,7 +25,7 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 enable_testing()
 
-foreach(folder proto common server worker client kernels engine bench)
+foreach(folder proto common curves server worker client kernels engine bench)
   add_subdirectory(${folder})
 endforeach()
 foreach(folder common server worker client kernels engine)

@@ -35,7 +35,7 @@ endif()
 # Does nothing to a target of the engine or the kernels.
 function(temper_compile_as_service name)
   file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
-  if(folder MATCHES "^(tests/)?(common|server|worker|client)|^bench/cluster")
+  if(folder MATCHES "^(tests/)?(common|curves|server|worker|client)|^bench/cluster")
     target_link_libraries(${name} PRIVATE temper_service_headers)
     target_precompile_headers(${name} REUSE_FROM temper_service_headers)
     # A program's -fPIE would not match the precompiled header.

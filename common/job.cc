@@ -236,6 +236,10 @@ absl::Status CompleteSpec(v1::JobSpec& spec) {
     return BadField("name", "must be one line of at most 200 bytes");
   }
   ABSL_RETURN_IF_ERROR(CheckPathForms(spec));
+  if (const std::string& mirror = spec.output().mirror();
+      !mirror.empty() && !mirror.starts_with("s3://")) {
+    return BadField("output.mirror", "must be s3://BUCKET/FOLDER");
+  }
   std::string& dir = *spec.mutable_output()->mutable_dir();
   while (dir.size() > 1 && dir.ends_with('/')) dir.pop_back();
   for (const auto& [name, value] : spec.data().template_args().fields()) {

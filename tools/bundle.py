@@ -12,7 +12,15 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = ["bench", "examples", "tests", "worker/prepare", "client/python", "pyproject.toml"]
+SOURCES = [
+    "bench",
+    "examples",
+    "tests",
+    "worker/deliver",
+    "worker/prepare",
+    "client/python",
+    "pyproject.toml",
+]
 
 
 def own_libraries(programs: list[Path], prefix: Path) -> set[Path]:

@@ -61,7 +61,7 @@ def main() -> int:
     args = parser.parse_args()
 
     files = source_files(args.paths)
-    native = [name for name in files if name.endswith((".cc", ".h", ".cu", ".cuh"))]
+    native = [name for name in files if name.endswith((".cc", ".h", ".cu", ".cuh", ".js"))]
     python = [name for name in files if name.endswith(".py")]
     results = []
     if native:

@@ -23,7 +23,7 @@ ENVIRONMENT = Path(sys.prefix)
 PYTHON = Path(sys.executable).resolve()
 STDLIB = Path(sysconfig.get_path("stdlib"))
 SITE = Path(sysconfig.get_path("purelib"))
-STAGE_PACKAGES = ("huggingface_hub", "jinja2", "pyarrow", "tokenizers")
+STAGE_PACKAGES = ("boto3", "httpx", "huggingface_hub", "jinja2", "pyarrow", "tokenizers")
 UNUSED_PACKAGES = ("site-packages", "config-*", "ensurepip", "idlelib", "test", "tkinter")
 # readline would bring a library under the GPL.
 UNUSED_FILES = ("*.pyc", "_curses*", "_tkinter*", "readline.*")
@@ -110,10 +110,11 @@ def copy_licences(files: set[Path], folder: Path) -> None:
 
 def install_stage(prefix: Path, runtime: Path) -> None:
     site = runtime / SITE.relative_to(ENVIRONMENT)
-    shutil.rmtree(site / "prepare", ignore_errors=True)
-    shutil.copytree(
-        ROOT / "worker/prepare", site / "prepare", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    for stage in ("prepare", "deliver"):
+        shutil.rmtree(site / stage, ignore_errors=True)
+        shutil.copytree(
+            ROOT / "worker" / stage, site / stage, ignore=shutil.ignore_patterns("__pycache__")
+        )
     launcher = prefix / "bin/temper-python"
     launcher.write_text(LAUNCHER.format(python=PYTHON.relative_to(ENVIRONMENT)))
     launcher.chmod(0o755)

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <fstream>
-
 #include "common/system.h"
 #include "common/text.h"
 #include "google/protobuf/json/json.h"
@@ -13,40 +11,7 @@
 namespace temper {
 namespace {
 
-constexpr std::streamsize kLongestMetricsLine = 4096;
-
-bool Parse(std::string_view json, google::protobuf::Message& message) {
-  return google::protobuf::json::JsonStringToMessage(json, &message,
-                                                     {.ignore_unknown_fields = true})
-      .ok();
-}
-
-// The job's team can write in output.dir, and could have put a link or a pipe there.
-bool IsPlainFile(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_regular_file(fs::symlink_status(path, ignored));
-}
-
-// False if the attempt failed before it took the folder, or another has taken it since.
-bool Owns(const v1::Task& task, const fs::path& dir) {
-  const fs::path path = dir / "temper.json";
-  google::protobuf::Struct record;
-  if (!IsPlainFile(path) || !Parse(ReadFile(path).value_or(""), record)) return false;
-  auto& fields = *record.mutable_fields();
-  return fields["job_id"].string_value() == task.job_id() &&
-         fields["attempt"].number_value() == task.train().attempt();
-}
-
-// A rank that was killed may have left half a line.
-StepHistory ReadSteps(const fs::path& path) {
-  StepHistory steps;
-  if (!IsPlainFile(path)) return steps;
-  std::ifstream file(path);
-  for (std::string line(kLongestMetricsLine, '\0'); file.getline(line.data(), std::ssize(line));) {
-    if (v1::StepMetrics step; Parse(line.c_str(), step)) steps.Add(step);
-  }
-  return steps;
-}
+constexpr size_t kLargestRecord = 1 << 20;
 
 // Unlike WriteFile, leaves the mode to the umask, as for the job's other results.
 absl::Status Publish(const fs::path& path, std::string_view content) {
@@ -81,15 +46,25 @@ void GpuHistory::Add(const std::vector<std::string>& devices, const std::vector<
   }
 }
 
+bool HoldsOutput(const v1::Task& task) {
+  if (!task.has_train() || task.train().hosts(task.train().host()).first_rank() != 0) return false;
+  const Fd file = OpenPlainFile(fs::path(task.spec().output().dir()) / "temper.json");
+  google::protobuf::Struct record;
+  if (!google::protobuf::json::JsonStringToMessage(ReadAt(file, 0, kLargestRecord), &record).ok()) {
+    return false;
+  }
+  auto& fields = *record.mutable_fields();
+  return fields["job_id"].string_value() == task.job_id() &&
+         fields["attempt"].number_value() == task.train().attempt();
+}
+
 absl::Status WriteReport(const v1::Task& task, const v1::TaskReport& outcome,
                          const GpuHistory& gpus) {
+  if (!HoldsOutput(task)) return absl::OkStatus();
   const fs::path dir = task.spec().output().dir();
-  if (!task.has_train() || task.train().hosts(task.train().host()).first_rank() != 0 ||
-      !Owns(task, dir)) {
-    return absl::OkStatus();
-  }
-  return Publish(dir / "report.html",
-                 RenderReport(task, outcome, ReadSteps(dir / "metrics.jsonl"), gpus));
+  History steps;
+  ABSL_RETURN_IF_ERROR(MetricsFile(dir).Read([] {}, [&](const Step& step) { steps.Add(step); }));
+  return Publish(dir / "report.html", RenderReport(task, outcome, steps, gpus));
 }
 
 }  // namespace temper

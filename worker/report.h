@@ -1,4 +1,4 @@
-// report.html: one page about a job, which rank 0's worker writes at the end of each attempt.
+// report.html: one page about a job, which rank 0's worker writes as each attempt begins and ends.
 #ifndef TEMPER_WORKER_REPORT_H_
 #define TEMPER_WORKER_REPORT_H_
 
@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "common/status.h"
+#include "curves/curve.h"
 #include "temper/v1/task.pb.h"
 #include "worker/gpus.h"
-#include "worker/report_chart.h"
 
 namespace temper {
 
@@ -25,8 +25,11 @@ struct GpuHistory {
   std::optional<std::chrono::steady_clock::time_point> start;
 };
 
-// Covers the steps of all attempts, from metrics.jsonl. Does nothing unless this host has rank 0
-// and output.dir still belongs to this attempt.
+// Whether this host has rank 0 of the task, and output.dir belongs to its attempt: not before the
+// attempt has taken the folder, nor once another has.
+bool HoldsOutput(const v1::Task& task);
+
+// Covers the steps of all attempts, from metrics.jsonl. Does nothing unless HoldsOutput.
 absl::Status WriteReport(const v1::Task& task, const v1::TaskReport& outcome,
                          const GpuHistory& gpus);
 

@@ -4,31 +4,14 @@
 
 #include <string>
 
+#include "curves/history.h"
 #include "worker/report.h"
 
 namespace temper {
 
-// A job's steps, in bounded memory.
-struct StepHistory {
-  void Add(const v1::StepMetrics& step);
-
-  Curve loss;
-  Curve eval_loss;
-  Curve tokens_per_second;
-  Curve grad_norm;
-  Curve learning_rate;
-  Curve fill;
-  v1::StepMetrics last;
-  std::optional<double> last_eval_loss;
-  int64_t tokens = 0;
-  double seconds = 0;
-  // The steps' seconds, each times its MFU.
-  double seconds_at_peak = 0;
-};
-
-// A page that loads nothing and runs nothing.
-std::string RenderReport(const v1::Task& task, const v1::TaskReport& outcome,
-                         const StepHistory& steps, const GpuHistory& gpus);
+// A page that loads nothing.
+std::string RenderReport(const v1::Task& task, const v1::TaskReport& outcome, const History& steps,
+                         const GpuHistory& gpus);
 
 }  // namespace temper
 

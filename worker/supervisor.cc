@@ -8,6 +8,7 @@
 #include "common/job.h"
 #include "common/rpc.h"
 #include "common/text.h"
+#include "worker/delivery.h"
 
 namespace temper {
 namespace {
@@ -90,8 +91,9 @@ void Supervisor::AwaitNews(absl::Duration timeout) {
 }
 
 void Supervisor::Start(const v1::TaskOrder& order) {
-  std::vector<std::string> secrets = {order.task().confinement().hub_token(), GetEnv("HF_TOKEN"),
-                                      GetEnv("HUGGING_FACE_HUB_TOKEN")};
+  std::vector<std::string> secrets = DestinationSecrets(order.task());
+  secrets.insert(secrets.end(), {order.task().confinement().hub_token(), GetEnv("HF_TOKEN"),
+                                 GetEnv("HUGGING_FACE_HUB_TOKEN")});
   std::erase(secrets, "");
   auto task = std::make_shared<Task>(order.id(), order.task(), secrets, [this] { Announce(); });
   task->Order(order);
@@ -120,7 +122,8 @@ void Supervisor::Start(const v1::TaskOrder& order) {
       absl::SleepFor(absl::Milliseconds(20));
     }
     before.clear();
-    ABSL_LOG(INFO) << (task->spec().has_train() ? "training " : "preparing ") << id;
+    const char* other = task->spec().has_delivery() ? "delivering " : "preparing ";
+    ABSL_LOG(INFO) << (task->spec().has_train() ? "training " : other) << id;
     Run(*task, std::move(placement));
     ABSL_LOG(INFO) << id << " has ended";
     task->End();
@@ -133,7 +136,7 @@ void Supervisor::Run(Task& task, Placement placement) {
     DoWork(task, std::move(placement));
     if (task.failure().value_or(v1::Failure()).cause() == v1::FAILURE_CAUSE_SAVE) ++failed_saves_;
     Examine(task);
-    task.LeaveReport();
+    task.LeaveReport(/*ended=*/true);
   } catch (const std::exception& error) {  // From std::filesystem, at a job's odd files.
     task.Fail(ToFailure(absl::InternalError(error.what())));
   }

@@ -169,9 +169,10 @@ void Task::NoteGpus(const std::vector<Gpu>& gpus) {
   if (first->second.status.phase() != v1::RANK_PHASE_EXPORTING) gpu_history_.Add(devices(), gpus);
 }
 
-void Task::LeaveReport() {
+void Task::LeaveReport(bool ended) {
   absl::ReleasableMutexLock lock(mutex_);
-  const v1::TaskReport outcome = report_;
+  v1::TaskReport outcome = report_;
+  outcome.set_ended(ended);
   const GpuHistory gpus = gpu_history_;
   lock.Release();
   const absl::Status status = WriteReport(spec_, outcome, gpus);

@@ -67,7 +67,7 @@ class Task {
   void Heard(int rank, const v1::RankStatus* status);
   void RankEnded(int rank);
   // Writes report.html, or warns that it cannot.
-  void LeaveReport();
+  void LeaveReport(bool ended);
   std::optional<v1::Failure> failure() const;
   std::optional<int> failed_rank() const;
   bool finished() const;

@@ -2,8 +2,10 @@
 
 #include "common/job.h"
 #include "common/text.h"
+#include "worker/delivery.h"
 #include "worker/inputs.h"
 #include "worker/ranks.h"
+#include "worker/recorder.h"
 
 namespace temper {
 namespace {
@@ -11,7 +13,7 @@ namespace {
 constexpr int64_t kMaxPreviewBytes = 32 << 20;
 constexpr size_t kLongestActivity = 200;
 
-// Keeps the task to its team's folders, cache and hub token. Paths are checked again for each task,
+// Keeps the task to its team's folders, cache and keys. Paths are checked again for each task,
 // since links can change while a job waits.
 absl::Status Confine(const Task& task, StageOptions& options) {
   const v1::JobSpec& spec = task.spec().spec();
@@ -30,6 +32,7 @@ absl::Status Confine(const Task& task, StageOptions& options) {
   }
   environment["HF_HOME"] = (options.cache_dir / "huggingface").string();
   if (!team.hub_token().empty()) environment["HF_TOKEN"] = team.hub_token();
+  environment["TEMPER_S3"] = ToJson(team.s3());
   return absl::OkStatus();
 }
 
@@ -78,8 +81,10 @@ absl::Status TryWork(Task& task, Placement& placement) {
   if (task.spec().has_confinement()) {
     ABSL_RETURN_IF_ERROR(Confine(task, placement.stages));
   }
+  if (task.spec().has_delivery()) return Deliver(task, placement.stages);
   if (!task.spec().has_train()) return RunPreparing(task, placement.stages);
   ABSL_RETURN_IF_ERROR(CheckPrepared(task.spec().spec(), task.spec().train().inputs()));
+  const Recorder recorder(task);
   return RunRanks(task, placement);
 }
 

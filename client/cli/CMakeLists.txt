@@ -1,4 +1,5 @@
 temper_program(temper
-  SOURCES client.cc cluster.cc display.cc doctor.cc inspect.cc job_input.cc main.cc render.cc
-          render_plan.cc sharing.cc table.cc train.cc
+  SOURCES client.cc cluster.cc deliveries.cc display.cc doctor.cc inspect.cc job_input.cc main.cc
+          render.cc render_plan.cc sharing.cc table.cc train.cc
   DEPS temper_common temper_grpc temper_flags)
+add_subdirectory(ui)

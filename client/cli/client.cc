@@ -176,6 +176,24 @@ absl::Status Client::StreamLogs(const std::string& id, bool follow, const Sink<v
   return caller_->Follow(&Stub::StreamLogs, request, sink, persist);
 }
 
+absl::Status Client::ReadLogs(const std::string& id, int64_t after,
+                              const Sink<v1::LogLine>& sink) const {
+  auto request = ForJob<v1::StreamLogsRequest>(id);
+  request.set_after_sequence(after);
+  return caller_->Read(&Stub::StreamLogs, request, sink);
+}
+
+absl::StatusOr<v1::ListJobStepsResponse> Client::ListJobSteps(const std::string& id,
+                                                              int64_t after) const {
+  auto request = ForJob<v1::ListJobStepsRequest>(id);
+  request.set_after_sequence(after);
+  return caller_->Call(&Stub::ListJobSteps, request);
+}
+
+absl::StatusOr<v1::ListWorkersResponse> Client::GetFleet() const {
+  return caller_->Call(&Stub::GetFleet, v1::GetFleetRequest());
+}
+
 absl::StatusOr<v1::JobPlan> Client::PlanJob(const v1::PlanJobRequest& request) const {
   return caller_->Call(&Stub::PlanJob, request, Style::kOnceWithoutDeadline);
 }

@@ -38,6 +38,10 @@ class Client {
                         const Persist& persist, std::optional<int64_t> tail = std::nullopt) const;
   absl::Status StreamLogs(const std::string& id, bool follow, const Sink<v1::LogLine>& sink,
                           const Persist& persist) const;
+  // The lines after that sequence that the log has now.
+  absl::Status ReadLogs(const std::string& id, int64_t after, const Sink<v1::LogLine>& sink) const;
+  absl::StatusOr<v1::ListJobStepsResponse> ListJobSteps(const std::string& id, int64_t after) const;
+  absl::StatusOr<v1::ListWorkersResponse> GetFleet() const;
 
   absl::StatusOr<v1::JobPlan> PlanJob(const v1::PlanJobRequest& request) const;
   absl::Status PreviewJob(const v1::PreviewJobRequest& request,

@@ -3,6 +3,7 @@
 
 #include "absl/strings/ascii.h"
 #include "client/cli/commands.h"
+#include "client/cli/deliveries.h"
 #include "client/cli/display.h"
 #include "client/cli/job_input.h"
 #include "client/cli/render.h"
@@ -54,6 +55,7 @@ absl::Status Watch(const Arguments& arguments, const Client& client, const std::
     return absl::AbortedError(
         absl::StrCat(id, " is ", ShortName(last.state()), ": ", Printable(last.status())));
   }
+  ABSL_RETURN_IF_ERROR(AwaitDeliveries(client, id, display));
   if (arguments.json) return absl::OkStatus();
   const absl::StatusOr<v1::Job> job = client.GetJob(id);  // It may have been deleted at once.
   display.Say(job.ok() ? RenderResult(*job) : last.status());

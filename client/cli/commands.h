@@ -54,6 +54,10 @@ struct Arguments {
   std::string until;
   std::string period;
   bool csv = false;
+
+  // Jobs' ids or output folders.
+  std::vector<std::string> runs;
+  std::string listen = "127.0.0.1:7480";
 };
 
 absl::Status TrainCommand(const Arguments& arguments);
@@ -73,6 +77,9 @@ absl::Status ResumeCommand(const Arguments& arguments);
 absl::Status DeleteCommand(const Arguments& arguments);
 absl::Status DownloadCommand(const Arguments& arguments);
 absl::Status ProfileCommand(const Arguments& arguments);
+
+absl::Status UiCommand(const Arguments& arguments);
+absl::Status CompareCommand(const Arguments& arguments);
 
 absl::Status WorkersCommand(const Arguments& arguments);
 absl::Status DrainCommand(const Arguments& arguments);

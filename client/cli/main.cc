@@ -21,6 +21,7 @@ class CommandLine {
     AddLocalCommands();
     AddJobCommands();
     AddSharingCommands();
+    AddViewCommands();
     AddOperatorCommands();
   }
 
@@ -169,6 +170,17 @@ class CommandLine {
       report->add_option("--since", arguments_.since, "A span such as 30d, or a date in UTC");
       report->add_option("--until", arguments_.until, "Likewise");
     }
+  }
+
+  void AddViewCommands() {
+    CLI::App& ui = Add(app_, "ui", nullptr, "Serve a page of jobs and their curves", UiCommand);
+    ui.add_option("DIR", arguments_.runs,
+                  "Output folders, or folders of them. Default: the cluster");
+    ui.add_option("--listen", arguments_.listen, "A loopback HOST:PORT. Default: 127.0.0.1:7480");
+    Add(app_, "compare", nullptr, "Show how runs' settings and figures differ", CompareCommand)
+        .add_option("RUN", arguments_.runs, "Two or more jobs' ids or output folders")
+        ->required()
+        ->expected(2, -1);
   }
 
   void AddOperatorCommands() {

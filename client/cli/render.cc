@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "client/cli/deliveries.h"
 #include "client/cli/table.h"
 #include "common/job.h"
 #include "common/text.h"
@@ -164,6 +165,7 @@ std::string RenderJob(const v1::Job& job) {
         {"Checkpoint", absl::StrCat("step ", checkpoint.step(), ", ",
                                     FormatBytes(checkpoint.bytes()), " in ", checkpoint.dir())});
   }
+  for (const v1::Delivery& delivery : job.deliveries()) table.Add({"Delivery", Describe(delivery)});
   for (const std::string& warning : job.warnings()) table.Add({"Warning", warning});
   return table.Text();
 }

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
+#include "client/cli/deliveries.h"
 #include "client/cli/display.h"
 #include "client/cli/job_input.h"
 #include "client/cli/render.h"
@@ -183,13 +184,14 @@ absl::Status TrainCommand(const Arguments& arguments) {
                              cluster.address()));
   }
   ABSL_RETURN_IF_ERROR(Attend(arguments, client, job.id(), cluster, display));
-  display.Clear();
+  absl::Status delivered =
+      AwaitDeliveries(client, job.id(), display, [&] { return cluster.Poll(); });
 
   ABSL_ASSIGN_OR_RETURN(job, client.GetJob(job.id()));
   if (arguments.json) std::cout << ToJson(job, /*indent=*/true) << "\n";
   if (job.state() == v1::JOB_STATE_SUCCEEDED) {
     if (!arguments.json) std::cout << RenderResult(job) << "\n";
-    return absl::OkStatus();
+    return delivered;
   }
   if (!job.has_failure()) {
     return absl::CancelledError(job.status() + "; the same command resumes");

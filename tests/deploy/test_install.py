@@ -37,7 +37,9 @@ def test_moved_tree_prepares_and_trains_chats(tmp_path):
     programs = [path for path in (tree / "bin").iterdir() if path.name != "temper-python"]
     assert len(programs) == 4
     assert foreign_libraries(*programs, *tree.glob("lib/temper/lib/*/lib-dynload/*.so")) == []
-    imports = "import prepare.hub, ssl, sys; print(sys.path)"
+    imports = (
+        "import deliver.mirror, deliver.tracker, prepare.hub, prepare.s3, ssl, sys; print(sys.path)"
+    )
     assert sys.prefix not in run(tree / "bin/temper-python", "-c", imports).stdout
 
     model = write_config(tmp_path / "model")

@@ -12,6 +12,7 @@ from prepare.request import Request
 
 if TYPE_CHECKING:
     from prepare.hub import HubRepo
+    from prepare.s3 import S3Model
 
 FIELD = "model.source"
 _MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3", "qwen2", "llama", "mistral")
@@ -27,7 +28,7 @@ class Model:
     source: str
     folder: Path
     config: dict[str, Any]
-    repo: "HubRepo | None"
+    repo: "HubRepo | S3Model | None"
 
     def setting(self, name: str) -> Any:
         """A value of the language model's config, in either layout."""
@@ -64,7 +65,7 @@ def resolve_model(request: Request, events: Events) -> Model:
     """Downloads all but the weights, which can wait until the data has proved usable."""
     source = request.model_source
     if not source.startswith("/"):
-        return _from_hub(request, events)
+        return _from_repo(request, events)
     folder = Path(source)
     request.access.check_tree(folder, FIELD)
     if not folder.is_dir():
@@ -80,12 +81,20 @@ def resolve_model(request: Request, events: Events) -> Model:
     return model
 
 
-def _from_hub(request: Request, events: Events) -> Model:
+def _open_repo(request: Request, events: Events) -> "HubRepo | S3Model":
+    if request.model_source.startswith("s3://"):
+        from prepare.s3 import S3Model
+
+        return S3Model(request.model_source, FIELD, request.cache_dir, events)
     from prepare.hub import HubRepo
 
+    return HubRepo("model", request.model_source, request.model_revision, FIELD)
+
+
+def _from_repo(request: Request, events: Events) -> Model:
     source, activity = request.model_source, "downloading the model"
     events.progress(activity)
-    repo = HubRepo("model", source, request.model_revision, FIELD)
+    repo = _open_repo(request, events)
     (config,) = repo.download(["config.json"], events, activity)
     model = _checked(Model(source, config.parent, _read_json(config), repo))
     repo.download([file for file in repo.files if _goes_into_export(file)], events, activity)

@@ -53,6 +53,7 @@ class Request:
     template: str
     options: RowOptions
     output_dir: str
+    mirror: str
     cache_dir: Path
     # None: no preview. 0: all rows.
     preview_rows: int | None
@@ -93,6 +94,7 @@ def parse_request(text: bytes) -> Request:
             new_tokens=model.get("new_tokens", []),
         ),
         output_dir=output_dir,
+        mirror=spec.get("output", {}).get("mirror", ""),
         cache_dir=Path(message.get("cache_dir", "")).absolute(),
         preview_rows=None if preview is None else int(preview.get("rows", 0)),
         model_only=message.get("model_only", False),

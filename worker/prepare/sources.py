@@ -75,7 +75,9 @@ class _Finder:
 
     def find(self) -> Sources:
         for entry in self._selection.entries:
-            if re.match(r"\w+://", entry):
+            if entry.startswith("s3://"):
+                self._add_from_bucket(entry)
+            elif re.match(r"\w+://", entry):
                 self._add_from_hub(entry)
             else:
                 self._add_local(entry)
@@ -124,12 +126,19 @@ class _Finder:
             self._sources.files.append(DataFile(name, path))
         self._sources.pinned.append(entry)
 
+    def _add_from_bucket(self, entry: str) -> None:
+        from prepare.s3 import S3Folder
+
+        folder = S3Folder(entry, self._field, self._request.cache_dir, self._events)
+        self._add_from_repo(entry, folder, folder.url, folder.pattern)
+        self._sources.pinned.append(entry)
+
     def _add_from_hub(self, entry: str) -> None:
         from prepare.hub import HubRepo
 
         if not (parts := _HUB_PATH.fullmatch(entry)):
             raise JobError(
-                f"{entry} is neither a local path nor hf://datasets/OWNER/NAME[@REVISION][/PATH]",
+                f"{entry} is neither a local path, s3://BUCKET/PATH nor hf://datasets/OWNER/NAME[@REVISION][/PATH]",
                 self._field,
             )
         name, path = parts["name"], (parts["path"] or "").strip("/")

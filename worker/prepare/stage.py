@@ -1,5 +1,6 @@
 """The stage from start to end."""
 
+from pathlib import Path
 from typing import Any
 
 from prepare import findings
@@ -25,6 +26,10 @@ def run(request: Request, events: Events) -> dict[str, Any]:
         "model_revision": model.repo.commit if model.repo else "",
     }
     warnings = list(model.repo.warnings if model.repo else [])
+    if request.mirror and request.preview_rows is None and not request.model_only:
+        from prepare.mirror_place import check_mirror
+
+        warnings += check_mirror(request.mirror, Path(request.output_dir))
     if not request.model_only:
         encoder = Encoder(model, find_template(request, model), request.options)
         inputs |= _prepare_data(request, encoder, events, warnings)

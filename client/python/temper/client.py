@@ -1,6 +1,8 @@
 """The client of a controller."""
 
+import math
 import os
+import time
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
@@ -13,28 +15,45 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from temper import _files
 from temper._channel import Channel
 from temper._spec import Spec, folder_of, to_spec
-from temper.errors import InvalidArgument, JobFailed
+from temper.errors import InvalidArgument, JobFailed, TemperError, Timeout
 from temper.v1 import job_service_pb2 as api
-from temper.v1.job_pb2 import Job, JobEvent, JobPlan, JobState, LogLine, Worker
+from temper.v1.job_pb2 import (
+    Delivery,
+    DeliveryState,
+    DeliveryTarget,
+    Job,
+    JobEvent,
+    JobPlan,
+    JobState,
+    LogLine,
+    Worker,
+)
 from temper.v1.plan_pb2 import Profile
 from temper.v1.prepare_pb2 import PreviewExample
 from temper.v1.spec_pb2 import JobSpec
 
 PathLike = str | os.PathLike[str]
 _ACTIVE = (JobState.JOB_STATE_PREPARING, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING)
+_POLL_SECONDS = 0.5
 
 
 def _id(job: Job | str) -> str:
     return job if isinstance(job, str) else job.id
 
 
-def _stamp(time: datetime | None) -> Timestamp | None:
+def _stamp(moment: datetime | None) -> Timestamp | None:
     """A time without a zone is in UTC, as periods of usage are."""
-    if time is None:
+    if moment is None:
         return None
     stamp = Timestamp()
-    stamp.FromDatetime(time)
+    stamp.FromDatetime(moment)
     return stamp
+
+
+def _mirror(job: Job) -> Delivery:
+    """Empty unless the job has results to mirror."""
+    mirrors = (d for d in job.deliveries if d.target == DeliveryTarget.DELIVERY_TARGET_MIRROR)
+    return next(mirrors, Delivery()) if job.state == JobState.JOB_STATE_SUCCEEDED else Delivery()
 
 
 class Client:
@@ -159,7 +178,11 @@ class Client:
         return self._rpc.follow("StreamLogs", request, LogLine, timeout)
 
     def wait(self, job: Job | str, *, timeout: float | None = None, check: bool = True) -> Job:
-        """Returns the job once it has stopped. With `check`, raises unless it has succeeded."""
+        """Returns the job once it has stopped, and its results are mirrored or cannot be.
+
+        With `check`, raises unless it has succeeded and output.mirror, if set, has them.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         stopped = self.get(job)
         while stopped.state in _ACTIVE:  # Someone may resume it in the moment after it stops.
             for _ in self.events(job, after=2**62, timeout=timeout):
@@ -167,6 +190,13 @@ class Client:
             stopped = self.get(job)
         if check and stopped.state != JobState.JOB_STATE_SUCCEEDED:
             raise JobFailed(stopped)
+        while (mirror := _mirror(stopped)).state == DeliveryState.DELIVERY_STATE_PENDING:
+            if time.monotonic() > deadline:
+                raise Timeout(f"{stopped.id} is not mirrored yet: {mirror.problem or 'under way'}")
+            time.sleep(_POLL_SECONDS)
+            stopped = self.get(job)
+        if check and mirror.state == DeliveryState.DELIVERY_STATE_FAILED:
+            raise TemperError(f"{stopped.id} was not mirrored: {mirror.problem}", "output.mirror")
         return stopped
 
     def cancel(self, job: Job | str) -> Job:

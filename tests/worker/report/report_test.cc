@@ -7,42 +7,27 @@
 
 #include "common/system.h"
 #include "common/text.h"
+#include "curves/report_record.h"
+#include "curves/steps.h"
 #include "gmock/gmock.h"
 
 namespace temper {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-using ::testing::Not;
 
-TEST(Curve, StaysSmallAndKeepsItsMean) {
+TEST(Curve, StaysSmallAndKeepsItsMeanAndItsExtremes) {
   Curve curve;
   for (int x = 1; x <= 100'001; ++x) curve.Add(x, 2.0 * x);
+  curve.Add(100'002, NAN);
+  curve.Add(100'003, std::nullopt);
   EXPECT_LE(curve.points().size(), Curve::kMaxPoints);
   EXPECT_NEAR(*curve.Mean(), 100'002, 1e-6);
+  EXPECT_EQ(curve.Lowest(), 2);
+  EXPECT_EQ(curve.points().back().high, 200'002);
   for (const Curve::Point& point : curve.points()) EXPECT_NEAR(point.y, 2 * point.x, 1e-6);
-}
-
-TEST(Chart, PlacesPointsBetweenItsAxes) {
-  Curve curve;
-  curve.Add(0, 0);
-  curve.Add(3, NAN);
-  curve.Add(4, std::nullopt);
-  curve.Add(5, 50);
-  curve.Add(10, 100);
-  // The plot spans 58 to 500 across, and 218 up to 10.
-  EXPECT_THAT(Draw({"title", "x", {{"line", &curve}}}),
-              HasSubstr(R"(points="58.0,218.0 279.0,114.0 500.0,10.0 ")"));
-}
-
-TEST(Chart, DrawsOnePointOfAnySize) {
-  for (const double y : {0.0, 1e-30, -3.0, 7.0, 1e38}) {
-    Curve curve;
-    curve.Add(1, y);
-    EXPECT_THAT(Draw({"title", "x", {{"line", &curve}}}),
-                AllOf(HasSubstr("<circle"), Not(HasSubstr("nan")), Not(HasSubstr("inf"))));
-  }
 }
 
 TEST(GpuHistory, AveragesOnlyTheJobsGpusAndInventsNothing) {
@@ -82,8 +67,32 @@ TEST_F(Report, WeighsStepsByTheirTimeAndSkipsHalfALine) {
       << R"({"step": 2, "tokens": 5000, "seconds": 3, "mfu": 0.2})" << "\n"
       << R"({"step": 3, "tok)";
   EXPECT_THAT(Write(), AllOf(HasSubstr("after step 2"), HasSubstr("second</dt><dd>1,500<"),
-                             HasSubstr("MFU</dt><dd>30.0%<"), HasSubstr("<title>0: 2.5<"),
-                             Not(HasSubstr("<title>0: 0<"))));
+                             HasSubstr("MFU</dt><dd>30.0%<"), HasSubstr(R"("x":[0.0],"y":[2.5])"),
+                             HasSubstr("later_field</dt><dd>1<")));
+}
+
+TEST_F(Report, HoldsTheJobForPrograms) {
+  task_.mutable_spec()->set_name("</script>\n");
+  task_.mutable_spec()->mutable_data()->add_train(std::string(100'000, 'x'));
+  Write();
+  const v1::Job job = ReadRecord(dir_).value_or(v1::Job());
+  EXPECT_EQ(job.spec().SerializeAsString(), task_.spec().SerializeAsString());
+  EXPECT_EQ(job.state(), v1::JOB_STATE_RUNNING);
+}
+
+TEST_F(Report, MetricsAreReadOnceAndAgainAfterACut) {
+  MetricsFile file(dir_);
+  std::vector<double> losses;
+  const auto read = [&](std::string_view lines) {
+    std::ofstream(dir_ / "metrics.jsonl") << lines;
+    const auto take = [&](const Step& step) { losses.push_back(*step.Find("loss")); };
+    EXPECT_TRUE(file.Read([&] { losses = {-1}; }, take).ok());
+    return losses;
+  };
+  EXPECT_THAT(read("{\"step\":1,\"loss\":3}\n{\"step\":2,\"lo"), ElementsAre(3));
+  EXPECT_THAT(read("{\"step\":1,\"loss\":3}\n{\"step\":2,\"loss\":2}\n[1]\n"), ElementsAre(3, 2));
+  EXPECT_THAT(read("{\"step\":1,\"loss\":3}\n{\"step\":2,\"loss\":5,\"a\":{\"step\":0}}\r\n"),
+              ElementsAre(-1, 3, 5));
 }
 
 TEST_F(Report, IsLeftToTheAttemptThatHasTheFolder) {

@@ -1,10 +1,9 @@
 import time
 from html.parser import HTMLParser
 
-import pytest
-
 from tests.support.cluster import ENDLESS, ROWS, job_spec, logged
 from tests.support.fake_gpus import FakeGpus, write_config
+from tests.support.page import lines
 
 MARKUP = "</title></pre><script>alert(1)</script><img src=x onerror='y'>&amp;"
 
@@ -31,13 +30,8 @@ class Page(HTMLParser):
     def has(self, text):
         return any(text in own for own in self.texts)
 
-    def line(self, name):
-        """The corners of a chart's line."""
-        at = next(i for i, (_, own) in enumerate(self.elements) if own.get("aria-label") == name)
-        return [tuple(map(float, p.split(","))) for p in self.elements[at + 1][1]["points"].split()]
 
-
-def test_report_shows_the_job_and_keeps_its_text_as_text(tmp_path, make_cluster):
+def test_report_shows_the_job_and_keeps_its_text_as_text(tmp_path, make_cluster, request):
     folder = tmp_path / "<b id='data'>"
     spec = job_spec(folder, "", steps=12)
     spec["data"] |= {"bad_rows": "drop", "eval_fraction": 0.25}
@@ -50,8 +44,9 @@ def test_report_shows_the_job_and_keeps_its_text_as_text(tmp_path, make_cluster)
     page = Page(folder / "out")
     assert page.texts.count(MARKUP) == 2
     assert page.has(f'{folder}/rows.jsonl row {ROWS + 1}: input_ids holds "<svg onload=z>"')
-    assert not {tag for tag, _ in page.elements} & {"script", "img", "link", "a", "iframe"}
-    assert not {n for _, own in page.elements for n in own} & {"src", "href", "id", "onload"}
+    assert not {tag for tag, _ in page.elements} & {"svg", "img", "link", "a", "iframe"}
+    assert not {n for _, own in page.elements for n in own} & {"src", "href", "onload"}
+    assert [tag for tag, _ in page.elements].count("script") == 2  # The record and the charts.
 
     losses = trained(folder / "out", "loss")
     assert page.has("Finished after step 12 of 12")
@@ -60,13 +55,14 @@ def test_report_shows_the_job_and_keeps_its_text_as_text(tmp_path, make_cluster)
     assert (page.after("rows dropped"), page.after("rows held out")) == ("1", str(ROWS // 4))
     assert page.has("SM activity was not measured: the job ran on CPUs")
     assert {"weights", "gradients", "optimizer", "activations"} < set(page.texts)
-    heights = [-y for _, y in page.line("training")]
-    scale = (max(heights) - min(heights)) / (max(losses) - min(losses))
-    drawn = [min(losses) + (height - min(heights)) / scale for height in heights]
-    assert drawn == pytest.approx(losses, abs=0.2 / scale)
 
     fetched = cluster.client.download(job, tmp_path / "fetched")
     assert (fetched / "report.html").read_bytes() == (folder / "out/report.html").read_bytes()
+
+    tab = request.getfixturevalue("page")
+    tab.goto((fetched / "report.html").as_uri())
+    assert tab.title() == MARKUP
+    assert list(lines(tab, "Loss")["training"].values()) == losses
 
 
 def test_each_attempt_leaves_a_report_of_all_steps_and_of_its_own_gpus(tmp_path, make_cluster):

@@ -1,0 +1,1 @@
+"""How long `temper ui` takes to draw many jobs and a long run."""

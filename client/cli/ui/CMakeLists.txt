@@ -1,0 +1,7 @@
+add_library(temper_ui OBJECT comparison.cc http.cc listing.cc run.cc site.cc)
+target_link_libraries(temper_ui PUBLIC temper_curves temper_grpc)
+temper_compile_as_service(temper_ui)
+temper_embed(temper_ui kUiPage page/index.html)
+temper_embed(temper_ui kUiStyle page/style.css)
+temper_embed(temper_ui kUiScript page/dom.js page/jobs.js page/runs.js page/main.js)
+target_link_libraries(temper PRIVATE temper_ui)

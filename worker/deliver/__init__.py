@@ -1,0 +1,1 @@
+"""Sends a job's steps to MLflow, and its results to a bucket. See destinations.proto."""
