@@ -135,7 +135,7 @@ class Attention final : public Sublayer {
         .norm_stage = "mixer_norm",
         .stages = {{"mixer_projection", Cost::Gemm(shape_.hidden, ProjectedWidth(shape_))},
                    {"convolution_or_rotary", Cost::Moving(2 * TurnedWidth(shape_))},
-                   {"mixer", {.attention_flops = 2 * static_cast<double>(width)}}},
+                   {"mixer", {.pairwise_flops = 2 * static_cast<double>(width)}}},
         .output = {"output_projection", Cost::Gemm(width, shape_.hidden)}};
     if (shape_.attention_gate) declared.stages.push_back({"mixer_gate", Cost::Moving(3 * width)});
     return declared;

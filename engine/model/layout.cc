@@ -84,7 +84,7 @@ double ModelLayout::ModelFlops(int64_t tokens, int64_t squared_lengths) const {
   for (const Layer& layer : layers) {
     ForEachCost(layer, [&](const Cost& cost) {
       flops += 3 * (cost.scan_flops * static_cast<double>(tokens) +
-                    cost.attention_flops * static_cast<double>(squared_lengths));
+                    cost.pairwise_flops * static_cast<double>(squared_lengths));
     });
   }
   return flops;

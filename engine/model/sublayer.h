@@ -17,7 +17,7 @@ namespace temper::engine {
 // Forward work for one token.
 struct Cost {
   double gemm_flops = 0;
-  double attention_flops = 0;  // For each token of its example.
+  double pairwise_flops = 0;  // For each token of its example.
   // Arithmetic that runs along an example, of which each has `scan_lanes` side by side.
   double scan_flops = 0;
   int64_t scan_lanes = 0;

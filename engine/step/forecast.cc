@@ -9,8 +9,8 @@
 namespace temper::engine {
 namespace {
 
-// Shares of the GEMMs' rate. Attention gets half of its share on examples of kHalfRateLength.
-constexpr double kAttentionRate = 0.85;
+// Shares of the GEMMs' rate. Pairwise work gets half of its share on examples of kHalfRateLength.
+constexpr double kPairwiseRate = 0.85;
 constexpr double kHalfRateLength = 1400;
 constexpr double kScanRate = 0.23;
 constexpr double kFp8Rate = 1.65;
@@ -93,9 +93,9 @@ double Forecaster::Seconds(const Cost& cost, double gemm_rate, double gemms, dou
   const double length = request_.mean_length;
   const double lanes = static_cast<double>(cost.scan_lanes) * std::max(1.0, tokens_ / length);
   const double scan_rate = kScanRate * std::clamp(lanes / rates.sms, 1e-3, 1.0);
-  const double attention = cost.attention_flops * (length + kHalfRateLength) / kAttentionRate;
+  const double pairwise = cost.pairwise_flops * (length + kHalfRateLength) / kPairwiseRate;
   return tokens_ * (gemms * cost.gemm_flops / gemm_rate +
-                    others * ((attention + cost.scan_flops / scan_rate) / rates.gemm_flops +
+                    others * ((pairwise + cost.scan_flops / scan_rate) / rates.gemm_flops +
                               2 * cost.values_moved / (kMovingRate * rates.memory_bytes)));
 }
 
