@@ -140,7 +140,8 @@ def scrapes(cluster):
 
 def test_docs_list_what_is_exported_and_alerts_use_nothing_else(running):
     exported = set(re.findall(r"# TYPE (temper_\w+)", "".join(scrapes(running[0]))))
-    exported.add("temper_certificate_expiry_timestamp_seconds")  # This controller has no TLS.
+    # This controller has no TLS, and this job's objective has no further metrics.
+    exported |= {"temper_certificate_expiry_timestamp_seconds", "temper_job_metric"}
     assert set(re.findall(r"`(temper_\w+)", (ROOT / "docs/metrics.md").read_text())) == exported
     assert set(re.findall(r"temper_\w+", (DEPLOY / "prometheus/alerts.yml").read_text())) < exported
 
