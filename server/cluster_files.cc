@@ -49,7 +49,7 @@ absl::StatusOr<fs::path> Cluster::OutputOf(const Caller& caller, const std::stri
     ABSL_ASSIGN_OR_RETURN(const JobEntry* entry, Find(caller, id));
     record = entry->record;
   }
-  const absl::Status none =
+  absl::Status none =
       absl::FailedPreconditionError(absl::StrCat(id, " has no files in its output.dir"));
   if (!record.owns_output()) return none;
   ABSL_RETURN_IF_ERROR(CheckStillOwn(*access_.config(), record));
@@ -84,7 +84,7 @@ absl::Status Cluster::DeleteJob(const Caller& caller, const std::string& id, boo
   }
   if (!own) return erase({});
 
-  const absl::Status in_use = absl::FailedPreconditionError(
+  absl::Status in_use = absl::FailedPreconditionError(
       absl::StrCat("another job uses ", output, " or a folder in it"));
   // From here on no job may take the folder, and this one cannot be resumed.
   ABSL_RETURN_IF_ERROR(with_job([&](JobEntry&) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
