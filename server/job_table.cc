@@ -55,7 +55,7 @@ absl::StatusOr<JobEntry*> JobTable::Create(v1::JobRecord record) {
   const size_t kept = pending_.size();
   JobEntry& entry = Add(std::move(record));
   SetState(entry, v1::JOB_STATE_PREPARING);
-  const absl::Status status = Commit();
+  absl::Status status = Commit();
   if (status.ok()) return &entry;
   pending_.resize(kept);
   Remove(entry);

@@ -322,7 +322,7 @@ TEST_F(ClusterTest, JobGetsOnlyTheGpusThatItNamesAndTheHostMemoryThatItNeeds) {
   a_.report.set_host_memory_bytes(int64_t{200} << 30);
   a_.plan.set_min_total_memory_bytes(int64_t{80 + 150} << 30);
   auto on_h100 = [](v1::JobSpec& spec) { spec.mutable_resources()->add_gpu_models("h100"); };
-  const std::string first = Submit(1, on_h100);
+  Submit(1, on_h100);
   EXPECT_EQ(a_.last_task.spec().resources().host_memory_gib(), 200);
   a_.plan.Clear();
   EXPECT_EQ(Get(Submit(1, on_h100)).status(), "waiting for 1 GPU whose name has h100");
