@@ -35,7 +35,8 @@ void FillDefaults(v1::JobSpec& spec) {
   if (!data.loss_on()) data.set_loss_on(v1::LOSS_ON_ASSISTANT);
   if (!data.too_long()) data.set_too_long(v1::TOO_LONG_TRUNCATE);
   if (!data.bad_rows()) data.set_bad_rows(v1::BAD_ROWS_FAIL);
-  if (!data.turns()) data.set_turns(v1::TURNS_SERVED);
+  // With an adapter, the prepare stage goes by how that was trained.
+  if (!data.turns() && spec.model().adapter().empty()) data.set_turns(v1::TURNS_SERVED);
   for (v1::MixedDataset& dataset : *data.mutable_mix()) {
     if (!dataset.has_weight()) dataset.set_weight(1);
   }

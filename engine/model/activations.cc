@@ -96,6 +96,7 @@ Activations::Activations(const ModelConfig& config, const ModelLayout& layout,
   std::vector<LayerBytes> sizes;
   std::vector<const LayerBytes*> all;
   sizes.reserve(count);
+  all.reserve(count);
   for (int n = 0; n < count; ++n) {
     all.push_back(&sizes.emplace_back(config, layout.layers[n], settings, homes[n]));
   }

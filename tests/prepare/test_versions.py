@@ -51,3 +51,14 @@ def test_only_a_folder_with_results_fixes_the_version(stage, begun):
     assert "has preparation version 99" in run().refusal
     (stage.folder / "out/checkpoints").rename(stage.folder / "gone")
     assert run().inputs["preparation_version"] == 2
+
+
+@pytest.mark.parametrize(
+    ("version", "asked", "examples"), [(1, {}, 1), (1, {"turns": "TURNS_SERVED"}, 2), (2, {}, 2)]
+)
+def test_an_adapter_that_learned_whole_chats_goes_on_with_them(version, asked, examples, stage):
+    origin = stage.write("adapter/temper_adapter.json", json.dumps({"version": version}))
+    model = {"source": stage.model, "adapter": origin.parent}
+    result = stage([chat("q", "a1", "q", "a2")], job={"model": model}, **asked)
+    assert len(result.examples) == examples
+    assert ("data.turns: together, 1 chats" in result.warnings) == (examples == 1)

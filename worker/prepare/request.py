@@ -7,7 +7,7 @@ from typing import Any
 
 from prepare.access import Access
 from prepare.errors import HostError, JobError
-from prepare.version import Version, version_for
+from prepare.version import Version, learned_whole_chats, version_for
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,9 @@ def parse_request(text: bytes) -> Request:
     preview, access = message.get("preview"), Access(message.get("allowed_roots", []))
     output_dir, seed = spec.get("output", {}).get("dir", ""), int(training.get("seed", 0))
     train = _training_selections(data)
+    turns = ["served", "together"]
+    if learned_whole_chats(model.get("adapter", ""), access):
+        turns.reverse()
     request = Request(
         model_source=model.get("source", ""),
         model_revision=model.get("revision") or "main",
@@ -85,7 +88,7 @@ def parse_request(text: bytes) -> Request:
         options=RowOptions(
             version=version_for(output_dir, access),
             loss_on_all=_enum(data, "loss_on", "assistant", "all") == "all",
-            turns=_enum(data, "turns", "served", "together"),
+            turns=_enum(data, "turns", *turns),
             max_length=int(data.get("max_length") or training.get("tokens_per_micro_batch", 8192)),
             too_long=_enum(data, "too_long", "truncate", "drop", "fail", "split"),
             bad_rows=_enum(data, "bad_rows", "fail", "drop"),

@@ -40,3 +40,16 @@ def version_for(output_dir: str, access: Access) -> Version:
             "output.dir",
         )
     return Version(stored)
+
+
+def learned_whole_chats(adapter: str, access: Access) -> bool:
+    """Whether the adapter is of the format that only version 1's rules trained."""
+    origin = Path(adapter) / "temper_adapter.json"
+    if not adapter:
+        return False
+    access.check(origin, "model.adapter")
+    try:
+        return bool(json.loads(origin.read_bytes()).get("version") == 1)
+    except (OSError, ValueError, AttributeError):
+        # It is not Temper's, or the engine says what is wrong with it.
+        return False
