@@ -106,6 +106,7 @@ TEST(Planner, ShardsWithinHostsUnlessThatIsSlower) {
   EXPECT_EQ(MakePlan(request).topology.group, 32);
   request.limit = 180 * kGiB;
   request.rates.between_hosts_bytes = 50e9;  // One 400 Gb/s adapter a host.
+  request.micro_batches = 8;
   EXPECT_EQ(MakePlan(request).topology.group, 8);
   request.fixed.group = 5;
   EXPECT_THAT([&] { MakePlan(request); }, ThrowsMessage<JobError>(HasSubstr("does not divide")));
