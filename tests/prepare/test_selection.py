@@ -52,7 +52,7 @@ def test_copies_of_a_held_out_row_are_never_trained(stage):
     result = stage(doubled, eval_fraction=0.25, eval_seed=0, seed=1)
     trained, held_out = Counter(numbers(result)), Counter(numbers(result, "eval"))
     assert (len(trained), len(held_out), len(trained | held_out)) == (30, 10, 40)
-    assert "10 rows are identical to a row that is held out" in result.warnings
+    assert "identical to a held-out row are held out too: 10" in result.warnings
     assert numbers(stage(doubled, eval_fraction=0.25, seed=0)) == numbers(result)
 
 

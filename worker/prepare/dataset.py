@@ -193,8 +193,8 @@ class Dataset:
             )
         if hold_out.copies_held_out:
             self.usage.warnings.add(
-                f"{hold_out.copies_held_out:,} rows are identical to a row that is held out, "
-                "so they are held out too"
+                "rows that are identical to a held-out row are held out too: "
+                f"{hold_out.copies_held_out:,}"
             )
         mapped = {name for columns in self._columns for name in columns.mapping.values()}
         for name in sorted(() if self._is_eval else mapped - self.usage.mapped_columns):
