@@ -1,4 +1,4 @@
-// A library to preload, which slows the reading and writing of some files.
+// A library to preload, which slows the ranks' reading and writing of some files.
 //
 // SLOW_DISK names a file that holds a piece of a path and a number of milliseconds. While that file
 // exists, each pread and write of a path with that piece takes so much longer, and first creates
@@ -6,14 +6,17 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <string>
+#include <string_view>
 
 namespace {
 
 void Dawdle(int fd) {
+  if (std::string_view(program_invocation_short_name) != "temper-rank") return;
   const char* control = std::getenv("SLOW_DISK");
   std::string piece;
   int milliseconds = 0;
