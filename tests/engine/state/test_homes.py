@@ -1,5 +1,7 @@
 """Where state and activations live, and how rows are cut, changes speed and not the result."""
 
+import re
+
 import pytest
 import torch
 
@@ -157,6 +159,7 @@ def test_too_little_host_memory_is_refused_with_both_figures(tmp_path):
         tmp_path / "model", "qwen3", hidden_size=256, head_dim=64, intermediate_size=512
     )
     job = Job(tmp_path, model, EXAMPLES, training=ALL, resources={"device": "DEVICE_CUDA"})
-    failure = job.ask(plan={"host_memory_bytes": 2**30}).fail()
+    failure = job.ask(plan={"host_memory_bytes": 2**29}).fail()
     assert failure["field"] == "resources.host_memory_gib"
-    assert "needs 1.5 GiB of host memory and has 1.0 GiB" in failure["message"]
+    needs = re.search(r"needs (\S+) MiB of host memory and has 512.0 MiB", failure["message"])
+    assert 768 < float(needs[1]) < 832  # The program's own 768 MiB, and this model's state.
