@@ -1,6 +1,6 @@
 """Jobs on three workers, while processes, connections, disks, files and hosts fail at random.
 
-TEMPER_FAULTS and TEMPER_FAULT_SEED choose a longer or another run; `pytest -s` shows its summary.
+TEMPER_FAULTS and TEMPER_FAULT_SEED choose a longer or another run; `pytest -s` shows each fault.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ class Saboteur:
             if kind(self):
                 self.deck.remove(kind)
                 self.counts[kind.__name__] += 1
+                print(time.strftime("%H:%M:%S"), self.counts.total(), kind.__name__, flush=True)
                 return
 
     def _harm(self, targets, begin, end, seconds):
