@@ -153,7 +153,7 @@ def test_the_cost_of_turns_apart_is_shown_and_can_be_declined(stage, model_with)
     assert (apart.summary["examples"], together.summary["examples"]) == ("3", "1")
     tokens, least = int(apart.summary["tokens"]), int(together.summary["tokens"])
     assert f"{tokens - least} of the {tokens} tokens repeat earlier turns" in apart.warnings
-    assert "data.turns: together, 1 chats have answers that follow other" in together.warnings
+    assert "data.turns: together, answers in 1 chat follow other" in together.warnings
 
 
 def test_the_jobs_arguments_become_the_exports_defaults_and_stay_text(stage):

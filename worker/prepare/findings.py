@@ -38,11 +38,15 @@ def of_rows(usage: Usage, request: Request) -> list[str]:
     return warnings
 
 
+def _chats(count: int) -> str:
+    return "1 chat" if count == 1 else f"{count:,} chats"
+
+
 def of_training(train: Dataset) -> list[str]:
     usage, tally, warnings = train.usage, train.kept, []
     if apart := tally.notes.get("turns_apart"):
         warnings.append(
-            f"{apart['rows']:,} chats need more than one example for each answer to follow the "
+            f"in {_chats(apart['rows'])}, it takes several examples for each answer to follow the "
             f"tokens that serving gives it, so {tally.repeated_tokens:,} of the {tally.tokens:,} "
             "tokens repeat earlier turns; data.turns: together saves them, but trains on prompts "
             "that are never served"
@@ -50,12 +54,12 @@ def of_training(train: Dataset) -> list[str]:
     if together := tally.notes.get("not_as_served"):
         field = "data.loss_on: all" if train.encoder.options.loss_on_all else "data.turns: together"
         warnings.append(
-            f"with {field}, {together['rows']:,} chats have answers that follow other tokens than "
+            f"with {field}, answers in {_chats(together['rows'])} follow other tokens than "
             "the generation prompt gives them in serving"
         )
     if twice := tally.notes.get("formatted_twice"):
         warnings.append(
-            f"{twice['rows']:,} chats have a question that is already formatted, and is formatted "
+            f"in {_chats(twice['rows'])}, a question is already formatted, and is formatted "
             "twice; give such rows as prompt and completion"
         )
     if usage.has_test_rows:
