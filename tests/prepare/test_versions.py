@@ -61,4 +61,4 @@ def test_an_adapter_that_learned_whole_chats_goes_on_with_them(version, asked, e
     model = {"source": stage.model, "adapter": origin.parent}
     result = stage([chat("q", "a1", "q", "a2")], job={"model": model}, **asked)
     assert len(result.examples) == examples
-    assert ("data.turns: together, 1 chats" in result.warnings) == (examples == 1)
+    assert ("together, answers in 1 chat" in result.warnings) == (examples == 1)
