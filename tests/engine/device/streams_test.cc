@@ -77,7 +77,7 @@ bool Conflict(const Access& a, const Access& b) {
 
 TEST(Streams, WorkIsOrderedJustWhereMemoryOrItsStreamSaysSo) {
   std::array<std::byte, 64> memory{};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   ClockedDevice device;
   Streams streams(device, {});
   const auto some_bytes = [&] {

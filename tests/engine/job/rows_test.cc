@@ -10,7 +10,7 @@ namespace temper::engine {
 namespace {
 
 TEST(Rows, HoldEachExampleOfAStepOnceWhateverTheirLength) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 200; ++round) {
     std::vector<int32_t> lengths(1 + random() % 60);
     for (int32_t& length : lengths) length = 1 + static_cast<int32_t>(random() % 40);

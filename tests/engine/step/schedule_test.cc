@@ -32,7 +32,7 @@ ScheduleShape ShapeOf(int layers, int variant, std::mt19937& random) {
 
 template <typename Check>
 void ForEveryShape(const Check& check) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int layers = 1; layers <= 70; layers += 1 + layers / 8) {
     for (int variant = 0; variant < 48; ++variant) {
       const ScheduleShape shape = ShapeOf(layers, variant, random);
@@ -147,7 +147,7 @@ TEST(Schedule, WhatALayerNeedsIsQueuedBeforeTheLayerBeforeItRuns) {
 }
 
 TEST(Schedule, LastTwoLayersStayGatheredBetweenThePasses) {
-  std::mt19937 random;
+  std::mt19937 random;  // NOLINT(bugprone-random-generator-seed)
   const auto actions = ScheduleStep(ShapeOf(64, 1, random));
   EXPECT_EQ(std::ranges::count(actions, Action::kFetch, &Action::kind), 1 + 64 + 1 + 62);
 }
