@@ -87,10 +87,12 @@ fs::path Attempt::Withdraw(const fs::path& path) const {
   return inside;
 }
 
-void Attempt::KeepOverlay(const fs::path& prepared) const {
+void Attempt::KeepOverlay(const fs::path& prepared,
+                          const std::function<void(const fs::path&)>& verify) const {
   const fs::path kept = folder_.dir() / kOverlayName;
   fs::create_directory(dir_ / kOverlayName);
   CopyCompanions({prepared}, "", dir_ / kOverlayName);
+  verify(dir_ / kOverlayName);
   if (fs::exists(kept)) fs::remove_all(Withdraw(kept));
   Publish(dir_ / kOverlayName, kept);
 }

@@ -3,6 +3,7 @@
 #ifndef TEMPER_ENGINE_FORMATS_ATTEMPT_H_
 #define TEMPER_ENGINE_FORMATS_ATTEMPT_H_
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,8 +23,10 @@ class Attempt {
   // Some cluster file systems have no locks.
   bool locked() const { return locked_; }
 
-  // Copies the prepared overlay, which may be an empty path, into the output folder.
-  void KeepOverlay(const fs::path& prepared) const;
+  // Copies the prepared overlay, which may be an empty path, into the output folder. `verify` sees
+  // the copy first, and may throw.
+  void KeepOverlay(const fs::path& prepared,
+                   const std::function<void(const fs::path&)>& verify) const;
 
   // Drops the lines of metrics.jsonl after `step`, or all for step 0, which this attempt will write
   // again.

@@ -9,12 +9,37 @@
 #include "engine/core/checksum.h"
 #include "engine/core/error.h"
 #include "engine/core/progress.h"
+#include "engine/formats/file_hashes.h"
 
 namespace temper::engine {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Range, tensor, first, size)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Part, file, bytes, checksum, ranges)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(EvalHistory, best_step, best_loss, since_best, data)
+
+namespace {
+
+void VerifyPart(const fs::path& dir, const Manifest::Part& part) {
+  const fs::path path = dir / part.file;
+  const File file = File::Open(path);
+  if (file.Size() != part.bytes) {
+    throw DamagedFile(
+        std::format("{} has {} bytes, not {}", path.string(), file.Size(), part.bytes));
+  }
+  Checksum checksum;
+  std::string chunk;
+  for (int64_t at = 0; at < part.bytes; at += kChunkElements) {
+    chunk.resize(std::min(kChunkElements, part.bytes - at));
+    file.Read(at, chunk.data(), std::ssize(chunk));
+    checksum.Add(chunk);
+    NoteProgress();
+  }
+  if (checksum.Hex() != part.checksum) {
+    throw DamagedFile(path.string() + " does not match its checksum");
+  }
+}
+
+}  // namespace
 
 void WriteManifest(const fs::path& dir, const Manifest& manifest) {
   nlohmann::json json = {{"version", kCheckpointVersion},
@@ -50,32 +75,36 @@ Manifest ReadManifest(const fs::path& dir) {
   return manifest;
 }
 
-void VerifyPart(const fs::path& dir, const Manifest::Part& part) {
-  const fs::path path = dir / part.file;
-  const File file = File::Open(path);
-  if (file.Size() != part.bytes) {
-    throw DamagedFile(
-        std::format("{} has {} bytes, not {}", path.string(), file.Size(), part.bytes));
-  }
-  Checksum checksum;
-  std::string chunk;
-  for (int64_t at = 0; at < part.bytes; at += kChunkElements) {
-    chunk.resize(std::min(kChunkElements, part.bytes - at));
-    file.Read(at, chunk.data(), std::ssize(chunk));
-    checksum.Add(chunk);
-    NoteProgress();
-  }
-  if (checksum.Hex() != part.checksum) {
-    throw DamagedFile(path.string() + " does not match its checksum");
-  }
-}
-
 CheckpointReader::CheckpointReader(fs::path dir)
-    : dir_(std::move(dir)), manifest_(ReadManifest(dir_)) {
+    : dir_(std::move(dir)), manifest_(ReadManifest(dir_)), stamp_(Stamp()) {
   for (const Manifest::Part& part : manifest_.parts) {
     for (const Manifest::Range& range : part.ranges) {
       ranges_.emplace(range.tensor, std::pair(part.file, range));
     }
+  }
+}
+
+std::string CheckpointReader::Stamp() const {
+  std::vector<fs::path> paths;
+  paths.reserve(manifest_.parts.size());
+  for (const Manifest::Part& part : manifest_.parts) paths.push_back(dir_ / part.file);
+  return StampOf(paths);
+}
+
+void CheckpointReader::Verify(int worker, int workers) const {
+  for (size_t i = worker; i < manifest_.parts.size(); i += workers) {
+    VerifyPart(dir_, manifest_.parts[i]);
+  }
+}
+
+void CheckpointReader::RequireUnchanged() const {
+  try {
+    // A new owner or a new link changes the stamp too.
+    if (Stamp() != stamp_) Verify();
+  } catch (const std::exception& error) {
+    if (!ShowsDamage(error)) throw;
+    throw Error(Owner::kPassing, Cause::kOther,
+                std::format("the checkpoint changed while it was being read: {}", error.what()));
   }
 }
 

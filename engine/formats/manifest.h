@@ -68,22 +68,27 @@ void WriteManifest(const fs::path& dir, const Manifest& manifest);
 // Throws a JobError if the format is newer than this program, and a DamagedFile if damaged.
 Manifest ReadManifest(const fs::path& dir);
 
-// Reads the whole file, and throws unless it has the manifest's size and checksum.
-void VerifyPart(const fs::path& dir, const Manifest::Part& part);
-
 // Reads any range of any tensor, however the checkpoint was cut.
 class CheckpointReader {
  public:
   explicit CheckpointReader(fs::path dir);
 
   const Manifest& manifest() const { return manifest_; }
+  // Reads parts `worker`, `worker + workers` and so on whole, and throws a DamagedFile unless each
+  // has the manifest's size and checksum.
+  void Verify(int worker = 0, int workers = 1) const;
   void Read(Field field, const std::string& tensor, int64_t first, std::span<float> out);
+  // Throws if a part was damaged since this was made, so that Read may not have seen what Verify
+  // did.
+  void RequireUnchanged() const;
 
  private:
+  std::string Stamp() const;
   const StoredTensor& Find(const std::string& file, const std::string& name);
 
   const fs::path dir_;
   const Manifest manifest_;
+  const std::string stamp_;
   std::multimap<std::string, std::pair<std::string, Manifest::Range>> ranges_;  // With its file.
   std::map<std::string, std::map<std::string, StoredTensor>> headers_;
 };

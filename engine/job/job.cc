@@ -108,16 +108,19 @@ JobInputs::JobInputs(Job given)
   if (auto warning = job.optimizer.Check(batches.steps())) warnings.push_back(*std::move(warning));
 }
 
-void JobInputs::VerifyPrepared() const {
+void JobInputs::VerifyTokens() const {
   train.Verify(job.train.fingerprint);
   if (eval) eval->Verify(job.eval.fingerprint);
-  if (!job.overlay_dir.empty() && !Exists(job.overlay_dir)) {
+}
+
+void JobInputs::VerifyOverlay(const fs::path& dir) const {
+  if (!dir.empty() && !Exists(dir)) {
     throw StaleInputs(std::format("the prepared files in {} are gone", job.overlay_dir.string()));
   }
   for (const auto& [name, hash] : job.overlay_hashes) {
-    const fs::path path = job.overlay_dir / name;
-    if (Exists(path) && Hex(Sha256(ReadFile(path))) == hash) continue;
-    throw StaleInputs(std::format("the prepared file {} is gone or damaged", path.string()));
+    if (Exists(dir / name) && Hex(Sha256(ReadFile(dir / name))) == hash) continue;
+    throw StaleInputs(
+        std::format("the prepared file {} is gone or damaged", (job.overlay_dir / name).string()));
   }
 }
 

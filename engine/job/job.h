@@ -65,8 +65,9 @@ class JobInputs {
   JobRecord Record(int attempt) const {
     return {job.id, attempt, identity, job.preparation, job.model.tokens};
   }
-  // Reads every byte that was prepared, and throws StaleInputs unless it has its hash.
-  void VerifyPrepared() const;
+  // These read every byte that was prepared, and throw StaleInputs unless it has its hash.
+  void VerifyTokens() const;
+  void VerifyOverlay(const fs::path& dir) const;  // Job::overlay_dir, or a copy of it.
 
   const JobModel model;
   const Job job;

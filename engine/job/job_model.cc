@@ -125,6 +125,11 @@ void JobModel::AddTo(JobIdentity& identity) const {
   identity.Set("lora.trained_tokens", Listed(config.lora->trained_tokens));
 }
 
+void JobModel::RequireUnchanged() const {
+  source.RequireUnchanged();
+  if (adapter) adapter->RequireUnchanged();
+}
+
 const Parameter* JobModel::Find(const std::string& name) const {
   const auto found = parameters_.find(name);
   return found == parameters_.end() ? nullptr : found->second;

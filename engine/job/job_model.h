@@ -45,6 +45,8 @@ class JobModel {
   bool ExportsModel() const { return !settings.lora || settings.lora->merge; }
   // Sets the fields that these decide.
   void AddTo(JobIdentity& identity) const;
+  // Throws if the source's or the adapter's weights are no longer those that were hashed.
+  void RequireUnchanged() const;
 
   // Null if the model has no parameter of that name.
   const Parameter* Find(const std::string& name) const;

@@ -78,7 +78,14 @@ SourceAdapter::SourceAdapter(fs::path dir, const SourceModel& source,
   ReadTrainedTokens(config);
   RequireShapes(config);
   const fs::path weights = dir_ / kAdapterWeightsName;
+  stamp_ = StampOf({&weights, 1});
   hash_ = HashFiles({&weights, 1}, cache_dir);
+}
+
+void SourceAdapter::RequireUnchanged() const {
+  const fs::path weights = dir_ / kAdapterWeightsName;
+  if (StampOf({&weights, 1}) == stamp_ || HashFiles({&weights, 1}, "") == hash_) return;
+  RefuseAdapter(dir_, "the weights changed while the job was using them; put them back to resume");
 }
 
 void SourceAdapter::ReadTensors() {

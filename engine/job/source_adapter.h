@@ -30,6 +30,7 @@ class SourceAdapter {
 
   const std::string& hash() const { return hash_; }
   std::string SampledHash() const;
+  void RequireUnchanged() const;
 
  private:
   void ReadTensors();
@@ -45,6 +46,7 @@ class SourceAdapter {
   // For each table's tensor, the adapter's tensor of rows and their ids.
   std::map<std::string, std::pair<std::string, std::vector<int32_t>>> token_rows_;
   int64_t vocabulary_size_ = 0;
+  std::string stamp_;
   std::string hash_;
 };
 

@@ -39,17 +39,18 @@ int ChooseStep(const OutputFolder& folder, int wanted) {
                                  folder.dir().string(), wanted, list));
 }
 
-void RequireWhole(const JobModel& model, const fs::path& checkpoint) {
+CheckpointReader Verified(const JobModel& model, const fs::path& dir) {
   try {
-    const Manifest manifest = ReadManifest(checkpoint);
+    CheckpointReader checkpoint(dir);
     JobIdentity identity;
     model.AddTo(identity);
     const auto tensors = [](const JobIdentity& all) {
       return all.Part({"model.source", "model.adapter", "model.new_tokens", "lora.rank",
                        "lora.alpha", "lora.targets", "lora.train"});
     };
-    RequireSameJob(tensors(identity), tensors(manifest.job), checkpoint);
-    for (const Manifest::Part& part : manifest.parts) VerifyPart(checkpoint, part);
+    RequireSameJob(tensors(identity), tensors(checkpoint.manifest().job), dir);
+    checkpoint.Verify();
+    return checkpoint;
   } catch (const std::exception& error) {
     if (!ShowsDamage(error)) throw;
     throw JobError("output.dir", std::format("the checkpoint is damaged: {}", error.what()));
@@ -58,9 +59,9 @@ void RequireWhole(const JobModel& model, const fs::path& checkpoint) {
 
 }  // namespace
 
-Exporter::Exporter(const Job& job, const JobModel& model, const fs::path& checkpoint,
+Exporter::Exporter(const Job& job, const JobModel& model, CheckpointReader checkpoint,
                    fs::path overlay)
-    : job_(job), model_(model), checkpoint_(checkpoint), overlay_(std::move(overlay)) {}
+    : job_(job), model_(model), checkpoint_(std::move(checkpoint)), overlay_(std::move(overlay)) {}
 
 // Whole rows of a frozen parameter, with what LoRA trained laid over them or added, in fp32.
 void Exporter::ReadRows(const Parameter& parameter, int64_t first, std::span<float> out) {
@@ -133,7 +134,8 @@ void Exporter::WriteWeights(const fs::path& staged, int worker, int workers) {
     }
     out.Sync();
   }
-  model_.source.RequireUnchanged();
+  model_.RequireUnchanged();
+  checkpoint_.RequireUnchanged();
 }
 
 void Exporter::WriteRestOfModel(const fs::path& staged, const fs::path& dir) {
@@ -182,6 +184,7 @@ void Exporter::WriteAdapter(const fs::path& staged, const fs::path& dir) {
   out.Append(SafetensorsHeader(tensors));
   for (const Parameter* parameter : parameters) Write(*parameter, "F32", false, out);
   out.Sync();
+  checkpoint_.RequireUnchanged();
 
   // Without config.json, the folder does not look like a model.
   CopyCompanions({model_.source.dir(), overlay_}, "config.json", staged);
@@ -202,7 +205,7 @@ Exported ExportCheckpoint(Job job, int step, fs::path dir) {
             ? folder.dir() / std::format("{}-step-{}", adapter ? kAdapterName : kModelName, step)
             : OutputFolder(dir).dir();
   if (fs::exists(dir)) throw JobError("", dir.string() + " exists already; choose a new folder");
-  RequireWhole(model, folder.CheckpointDir(step));
+  CheckpointReader checkpoint = Verified(model, folder.CheckpointDir(step));
 
   fs::path overlay = folder.dir() / kOverlayName;
   if (!Exists(overlay)) {
@@ -215,7 +218,7 @@ Exported ExportCheckpoint(Job job, int step, fs::path dir) {
       dir.parent_path() / std::format(".{}.partial-{}", dir.filename().string(), getpid());
   fs::create_directories(staged);
   try {
-    Exporter exporter(job, model, folder.CheckpointDir(step), overlay);
+    Exporter exporter(job, model, std::move(checkpoint), overlay);
     if (adapter) {
       exporter.WriteAdapter(staged, dir);
     } else {

@@ -13,7 +13,7 @@ namespace temper::engine {
 class Exporter {
  public:
   // `overlay` may be empty. The references must outlive this.
-  Exporter(const Job& job, const JobModel& model, const fs::path& checkpoint, fs::path overlay);
+  Exporter(const Job& job, const JobModel& model, CheckpointReader checkpoint, fs::path overlay);
 
   // Each writes into `staged`, which will be renamed to `dir`.
   void WriteAdapter(const fs::path& staged, const fs::path& dir);

@@ -111,7 +111,8 @@ void LoadState(const JobModel& model, uint32_t seed, CheckpointReader* checkpoin
       });
     }
   }
-  model.source.RequireUnchanged();
+  model.RequireUnchanged();
+  if (checkpoint != nullptr) checkpoint->RequireUnchanged();
 }
 
 }  // namespace temper::engine

@@ -56,6 +56,8 @@ Trainer::Trainer(Job job, Seat seat, Diagnostics diagnostics, Supervisor& superv
 TrainingResult Trainer::Run() {
   supervisor_.Entered(Phase::kJoining);
   team_.emplace(seat_, job_.gpu, supervisor_);
+  // Each rank has mapped the files for itself, and the cache may have changed in between.
+  inputs_.VerifyTokens();
   if (leads()) Claim();
   const auto complete = leads() ? FinalExports(inputs_) : std::nullopt;
   const auto steps = nlohmann::json::parse(team_->FromLeader(
@@ -103,7 +105,7 @@ void Trainer::Abandon() {
 }
 
 void Trainer::Claim() {
-  inputs_.VerifyPrepared();
+  inputs_.VerifyOverlay(job_.overlay_dir);
   folder_.RequireUsableBy(inputs_.Record(seat_.attempt));
   RequireCheckpointToContinue(inputs_);
   attempt_.emplace(folder_, inputs_.Record(seat_.attempt));
@@ -112,7 +114,8 @@ void Trainer::Claim() {
         "the file system of output.dir has no locks, so nothing keeps a second job "
         "from using the folder at the same time");
   }
-  attempt_->KeepOverlay(job_.overlay_dir);
+  attempt_->KeepOverlay(job_.overlay_dir,
+                        [&](const fs::path& copy) { inputs_.VerifyOverlay(copy); });
   for (const std::string name : {kModelName, kAdapterName}) {
     const fs::path path = folder_.dir() / name;
     if (!fs::exists(fs::symlink_status(path)) || folder_.Export(name)) continue;
@@ -143,14 +146,12 @@ void Trainer::Allocate() {
 }
 
 // The ranks share the reading. A read that fails says nothing of the checkpoint, and is thrown.
-std::optional<std::string> Trainer::DamageOf(const fs::path& checkpoint) {
+std::variant<CheckpointReader, std::string> Trainer::Verified(const fs::path& checkpoint) {
+  std::optional<CheckpointReader> reader;
   std::string damage;
   try {
     Exists(checkpoint);
-    const Manifest manifest = ReadManifest(checkpoint);
-    for (size_t i = seat_.rank; i < manifest.parts.size(); i += job_.ranks) {
-      VerifyPart(checkpoint, manifest.parts[i]);
-    }
+    reader.emplace(checkpoint).Verify(seat_.rank, job_.ranks);
   } catch (const std::exception& error) {
     if (!ShowsDamage(error)) throw;
     damage = error.what();
@@ -158,7 +159,7 @@ std::optional<std::string> Trainer::DamageOf(const fs::path& checkpoint) {
   for (std::string& found : team_->FromAll(damage)) {
     if (!found.empty()) return std::move(found);
   }
-  return std::nullopt;
+  return *std::move(reader);
 }
 
 void Trainer::Load() {
@@ -171,13 +172,14 @@ void Trainer::Load() {
       nlohmann::json::parse(team_->FromLeader(nlohmann::json(folder_.CheckpointSteps()).dump()));
   for (const int step : steps) {
     const fs::path dir = folder_.CheckpointDir(step);
-    if (const auto damage = DamageOf(dir)) {
+    auto found = Verified(dir);
+    if (const auto* damage = std::get_if<std::string>(&found)) {
       if (!leads()) continue;
       supervisor_.Warn(std::format("skipping the damaged checkpoint of step {}, now at {}: {}",
                                    step, attempt_->SetAside(dir, "damaged").string(), *damage));
       continue;
     }
-    CheckpointReader reader(dir);
+    auto& reader = std::get<CheckpointReader>(found);
     const Manifest& manifest = reader.manifest();
     RequireSameJob(inputs_.identity, manifest.job, dir);
     done_ = manifest.step;
@@ -187,11 +189,11 @@ void Trainer::Load() {
     return load(&reader, true);
   }
   if (job_.start_checkpoint.empty()) return load(nullptr, false);
-  if (const auto damage = DamageOf(job_.start_checkpoint)) {
+  auto start = Verified(job_.start_checkpoint);
+  if (const auto* damage = std::get_if<std::string>(&start)) {
     throw JobError("model.checkpoint", "model.checkpoint is damaged: " + *damage);
   }
-  CheckpointReader reader(job_.start_checkpoint);
-  load(&reader, false);
+  load(&std::get<CheckpointReader>(start), false);
 }
 
 void Trainer::Announce() {
@@ -308,15 +310,17 @@ void Trainer::Export() {
   const fs::path staging = folder_.AttemptDir(inputs_.Record(seat_.attempt));
   team_->FromAll("saved");
   supervisor_.Entered(Phase::kExporting);
-  if (const auto damage = step == done_ ? std::nullopt : DamageOf(checkpoint)) {
+  Exists(checkpoint);
+  auto found = step == done_ ? CheckpointReader(checkpoint) : Verified(checkpoint);
+  if (const auto* damage = std::get_if<std::string>(&found)) {
     throw JobError(
         "output.keep_best",
         std::format(
             "the best checkpoint, of step {}, is damaged: {}; `temper export` can write another",
             step, *damage));
   }
-  Exists(checkpoint);
-  Exporter exporter(job_, inputs_.model, checkpoint, folder_.dir() / kOverlayName);
+  Exporter exporter(job_, inputs_.model, std::get<CheckpointReader>(std::move(found)),
+                    folder_.dir() / kOverlayName);
   for (const std::string& name : ExportNames(inputs_.model)) {
     const bool wanted = leads() && !FinalExport(inputs_, name);
     if (wanted) fs::create_directory(staging / name);

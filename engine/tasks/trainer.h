@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "engine/formats/attempt.h"
@@ -44,7 +45,8 @@ class Trainer {
   void Claim();
   void Allocate();
   void Load();
-  std::optional<std::string> DamageOf(const fs::path& checkpoint);
+  // A reader, or what is damaged.
+  std::variant<CheckpointReader, std::string> Verified(const fs::path& checkpoint);
   void Announce();
   void Train();
   Stepper::Outcome TracedStep(Stepper& stepper, const Batch& batch, bool wants_save);

@@ -1,5 +1,7 @@
 """Nothing on disk is trusted unseen."""
 
+import hashlib
+import os
 import re
 import shutil
 import subprocess
@@ -9,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.cluster import eventually
 from tests.support.models import make_examples, make_model
-from tests.support.ranks import Job
+from tests.support.ranks import Job, Run
 
 EXAMPLES = make_examples([150, 140])
 HEAD = "lm_head.weight"
@@ -71,6 +74,70 @@ def test_harmed_inputs_ask_to_be_prepared_again(harm, hybrid, tmp_path):
         "FAILURE_KIND_PASSING",
         "FAILURE_CAUSE_STALE_INPUTS",
     )
+
+
+def flip_a_bit(path):
+    """Puts a new file in its place, so that whoever has it open goes on reading a whole one."""
+    content = bytearray(path.read_bytes())
+    content[-4] ^= 1
+    draft = path.with_name("draft")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def harmed_midway(job, touched, path):
+    """Starts the job, and harms `path` as the rank first reads or writes a file named `touched`."""
+    control = job.folder / "slow-disk"
+    control.write_text(f"{touched} 2000")
+    library = os.environ["TEMPER_BUILD_DIR"] + "/tests/worker/libslow_disk.so"
+    run = job.start(env=lambda rank: {"LD_PRELOAD": library, "SLOW_DISK": str(control)})
+    eventually(control.with_suffix(".hit").exists, pause=0.02)
+    flip_a_bit(path)
+    control.unlink()
+    return run
+
+
+def test_every_rank_verifies_the_tokens_that_it_has_opened(hybrid, tmp_path):
+    job = Job(tmp_path, hybrid, EXAMPLES)
+    stale = shutil.copytree(tmp_path / "train", tmp_path / "stale")
+    flip_a_bit(stale / "ids.bin")
+    seat = {"hosts": ["a", "a"], "attempt": 1, "listen_host": "127.0.0.1"}
+    tasks = [job.task(train=seat | {"rank": rank}) for rank in (0, 1)]
+    tasks[1]["inputs"] = job.inputs | {"train": job.inputs["train"] | {"dir": str(stale)}}
+    run = Run(tasks)
+    assert run.fail()["cause"] == "FAILURE_CAUSE_STALE_INPUTS"
+    assert not run.events["step"]
+
+
+def test_overlay_harmed_after_its_check_is_not_kept(hybrid, tmp_path):
+    job = Job(tmp_path, hybrid, EXAMPLES)
+    template = tmp_path / "overlay/chat_template.jinja"
+    template.parent.mkdir()
+    template.write_text("{{ messages }}")
+    job.inputs |= {
+        "export_overlay_dir": str(template.parent),
+        "export_overlay_files": {template.name: hashlib.sha256(b"{{ messages }}").hexdigest()},
+    }
+    failure = harmed_midway(job, "temper.json", template).fail()
+    assert failure["cause"] == "FAILURE_CAUSE_STALE_INPUTS"
+    assert not list(job.out.glob("*/chat_template.jinja"))
+
+
+def test_checkpoint_harmed_after_its_check_is_not_trained_on(hybrid, tmp_path):
+    job = paused(Job(tmp_path, hybrid, EXAMPLES))
+    [part] = job.out.glob("checkpoints/*/part-00000.safetensors")
+    failure = harmed_midway(job, part.name, part).fail()
+    assert failure["kind"] == "FAILURE_KIND_PASSING"
+    assert "the checkpoint changed while it was being read" in failure["message"]
+    assert "skipping the damaged checkpoint" in job.train().run.events["warning"][0]
+
+
+def test_adapter_harmed_after_its_hash_is_not_trained_on(hybrid, tmp_path):
+    adapter = Job(tmp_path / "first", hybrid, EXAMPLES, lora={}).train().out / "adapter"
+    job = Job(tmp_path, hybrid, EXAMPLES, lora={}, model_spec={"adapter": str(adapter)})
+    failure = harmed_midway(job, "temper.json", adapter / "adapter_model.safetensors").fail()
+    assert failure["field"] == "model.adapter"
+    assert "the weights changed while the job was using them" in failure["message"]
 
 
 def test_stray_model_is_set_aside_and_the_job_trains_on(hybrid, tmp_path):
