@@ -1,9 +1,12 @@
+find_package(OpenSSL REQUIRED)
+
 temper_library(temper_common
   SOURCES child.cc failure.cc host_memory.cc job.cc job_file.cc metrics.cc paths.cc rpc.cc
           stages.cc system.cc text.cc transfer.cc yaml_message.cc
   DEPS temper_proto gRPC::grpc++ prometheus-cpp::pull yaml-cpp::yaml-cpp utf8_range::utf8_validity
        absl::status_macros absl::statusor absl::absl_log absl::absl_check absl::log_initialize
        absl::log_globals absl::strings absl::synchronization Threads::Threads)
+target_link_libraries(temper_common INTERFACE $<LINK_ONLY:OpenSSL::Crypto>)
 
 # CLI11's implementation is compiled once, not in each program's main.
 file(CONFIGURE OUTPUT cli11.cc CONTENT [[

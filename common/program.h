@@ -2,6 +2,8 @@
 #ifndef TEMPER_COMMON_PROGRAM_H_
 #define TEMPER_COMMON_PROGRAM_H_
 
+#include <openssl/crypto.h>
+
 #include <csignal>
 #include <exception>
 #include <iostream>
@@ -24,6 +26,8 @@ inline int Exit(std::string_view program, const absl::Status& status) {
 // Calls `body`, with log lines of `severity` and above going to stderr.
 inline int RunProgram(std::string_view program, absl::LogSeverityAtLeast severity,
                       int (*body)(int, char**), int argc, char** argv) {
+  // gRPC's threads outlive main, and would free what OpenSSL's exit handler frees.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   try {
     absl::InitializeLog();
     absl::SetStderrThreshold(severity);
