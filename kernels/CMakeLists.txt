@@ -1,6 +1,7 @@
 temper_library(temper_kernels
   SOURCES adamw.cu block_diagonal.cu column_sums.cu conv_silu.cu cross_entropy.cu dropout.cu
-          gated_rms_norm.cu gates.cu qk_rotary.cu rms_norm.cu rows.cu scoring.cu vectors.cu
+          gated_rms_norm.cu gates.cu lora_backward.cu qk_rotary.cu rms_norm.cu rows.cu scoring.cu
+          vectors.cu
   DEPS wheel::cudart)
 add_subdirectory(attention)
 add_subdirectory(experts)

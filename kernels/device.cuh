@@ -63,6 +63,11 @@ __device__ inline uint4 LoadIf(bool wanted, const Matrix& m, int64_t row, int64_
   return bits;
 }
 
+TEMPER_DEVICE void FetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+TEMPER_DEVICE void FetchToL2(const Matrix& m, int row, int col) { FetchToL2(Address(m, row, col)); }
+
 __device__ inline void Store(const Matrix& m, int64_t row, int64_t col, const Floats& x) {
   *Address(m, row, col) = Pack(x);
 }
@@ -115,6 +120,8 @@ __device__ T WarpSum(T x, int lanes = kWarp) {
   return x;
 }
 
+__device__ inline float2 WarpSum(float2 x) { return {WarpSum(x.x), WarpSum(x.y)}; }
+
 // Gives every thread the block's sum. `shared` has a slot for each warp, and is free again after
 // the block's next barrier.
 template <typename T>
@@ -123,7 +130,7 @@ __device__ T BlockSum(T x, T* shared) {
   x = WarpSum(x);
   if (lane == 0) shared[threadIdx.x / kWarp] = x;
   __syncthreads();
-  return WarpSum(lane < blockDim.x / kWarp ? shared[lane] : T{0});
+  return WarpSum(lane < blockDim.x / kWarp ? shared[lane] : T{});
 }
 
 TEMPER_DEVICE void SyncWarp() { __syncwarp(); }

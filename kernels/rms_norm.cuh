@@ -56,9 +56,8 @@ __device__ void NormaliseRow(RowPart<kForward> part, const Matrix& x, const Norm
 template <typename Write>
 __device__ void BackwardRows(const Matrix& dy, const Matrix& x, const NormScale& scale,
                              const Matrix& d_residual, float* partials, Write&& write) {
-  // Each sum's barrier frees the other's slots.
-  __shared__ float square_sums[kWarp];
-  __shared__ float dot_sums[kWarp];
+  // Rows use the two in turn, so that each one's barrier frees the other's slots.
+  __shared__ float2 sums[2][kWarp];
   const float inverse_width = 1.0F / static_cast<int>(x.cols);
   Floats factors[kBackward] = {};
   Floats d_weight[kBackward] = {};
@@ -69,12 +68,15 @@ __device__ void BackwardRows(const Matrix& dy, const Matrix& x, const NormScale&
 
   RowPart<kBackward> next_x(x, blockIdx.x);
   RowPart<kBackward> next_dy(dy, blockIdx.x);
-  for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
+  RowPart<kBackward> next_addends(d_residual, blockIdx.x);
+  int turn = 0;
+  for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x, turn ^= 1) {
     const RowPart<kBackward> xs = next_x;
     const RowPart<kBackward> dys = next_dy;
-    const RowPart<kBackward> addends(d_residual, row);
+    const RowPart<kBackward> addends = next_addends;
     next_x = {x, row + gridDim.x};
     next_dy = {dy, row + gridDim.x};
+    next_addends = {d_residual, row + gridDim.x};
 
     float squares = 0;
     float dot = 0;
@@ -83,8 +85,9 @@ __device__ void BackwardRows(const Matrix& dy, const Matrix& x, const NormScale&
       squares += SumOfSquares(xs[v]);
       for (int i = 0; i < kVector; ++i) dot += dys[v][i] * factors[v][i] * xs[v][i];
     }
-    const float r = rsqrtf(BlockSum(squares, square_sums) * inverse_width + scale.epsilon);
-    const float along_x = BlockSum(dot, dot_sums) * inverse_width * r * r * r;
+    const float2 total = BlockSum(float2{squares, dot}, sums[turn]);
+    const float r = rsqrtf(total.x * inverse_width + scale.epsilon);
+    const float along_x = total.y * inverse_width * r * r * r;
 #pragma unroll
     for (int v = 0; v < kBackward; ++v) {
       Floats out = addends[v];

@@ -97,6 +97,14 @@ void TimeGemms(Timer& timer, Ops& ops, const OpsShape& s) {
                   [&](Operands&) { ops.LoraLinear(x, weight, {}, lora, {}, dy.plain); });
   timer.Computing("FP8 LinearSwiGlu", flops,
                   [&](Operands&) { ops.LinearSwiGlu(x, weight, {}, gate_up, y); });
+
+  const Operand d_out = {x.plain, Bytes(o, kE5M2, in), {}, Scale(timer)};
+  for (const Operand& operand : {d_out, gate_up}) ops.Quantise(operand);
+  const Operand down = {{}, weight.fp8.Rows(0, n).Reshaped(in, n), {}, weight.scale};
+  const Operand again = {Rows(o, n), {}, Turned(o, kE4M3, n), Scale(timer)};
+  timer.Computing("FP8 LinearSwiGluBackward", flops / 2, [&](Operands&) {
+    ops.LinearSwiGluBackward(d_out, down, again, gate_up, {{}, dy.fp8, dy.transposed, dy.scale});
+  });
 }
 
 }  // namespace

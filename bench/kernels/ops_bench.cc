@@ -86,6 +86,14 @@ void TimeLayer(Timer& timer, Ops& ops, const OpsShape& s) {
   timer.Moving("Dropout", [&](Operands& o) {
     ops.Dropout(Rows(o, h), {.rate = 0.1F}, Write::kOverwrite, Rows(o, h));
   });
+  timer.Moving("LoraBackward", [&](Operands& o) {
+    constexpr int64_t kRank = 16;
+    const auto part = [&](int64_t first) {
+      return LoraTerm::Part{first, o.Take(kBf16, n, kRank), o.Take(kF32, n, kRank, 2)};
+    };
+    ops.LoraBackward(Rows(o, 2 * n), {Rows(o, 2 * kRank), {part(0), part(n)}}, 1,
+                     Rows(o, 2 * kRank));
+  });
   timer.Moving("SwiGlu", [&](Operands& o) { ops.SwiGlu(Rows(o, 2 * n), Rows(o, n)); });
   timer.Moving("SwiGluBackward", [&](Operands& o) {
     const Tensor gate_up = Rows(o, 2 * n, 2);

@@ -5,10 +5,6 @@
 namespace temper::engine {
 namespace {
 
-Tensor OutputColumns(Tensor y, const LinearSlots::Part& part) {
-  return y.Cols(part.first_output, part.b.rows);
-}
-
 Operand WeightOf(const PassContext& pass, const LinearSlots& slots) {
   if (slots.narrow) return slots.weight.In(pass.weights.narrow);
   return {slots.weight.In(pass.unit.plain), slots.weight.In(pass.unit.fp8), {}, pass.unit.scale};
@@ -35,11 +31,6 @@ Linear::Linear(const PassContext& pass, const LinearSlots& slots, const LoraBuff
   mask_.seed = kernels::SeededBits(mask_.seed, slots.a.offset);
 }
 
-Tensor Linear::RankColumns(Tensor all, size_t i) const {
-  const int64_t rank = slots_.parts[i].b.cols;
-  return all.Cols(static_cast<int64_t>(i) * rank, rank);
-}
-
 Operand Linear::Dropped(const Operand& x) const {
   if (!drops()) return x;
   pass_.ops.Dropout(x.plain, mask_, Write::kOverwrite, lora_.dropped);
@@ -54,7 +45,8 @@ LoraTerm Linear::Term(const Operand& x, bool again) const {
   }
   LoraTerm term{.low = lora_.low_rank};
   for (const LinearSlots::Part& part : slots_.parts) {
-    term.parts.push_back({part.first_output, part.b.In(pass_.weights.narrow)});
+    term.parts.push_back(
+        {part.first_output, part.b.In(pass_.weights.narrow), part.b.In(pass_.gradients.narrow)});
   }
   return term;
 }
@@ -94,14 +86,9 @@ void Linear::BackThroughTerm(const Operand& dy, const Operand& x, Tensor dx) con
 }
 
 Linear::Backward::Backward(const Linear& linear, const Operand& dy) : linear_(linear), dy_(dy) {
-  const PassContext& pass = linear.pass_;
-  const std::vector<LinearSlots::Part>& parts = linear.slots_.parts;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    pass.ops.LinearBackwardInput(OutputColumns(dy.plain, parts[i]),
-                                 parts[i].b.In(pass.weights.narrow),
-                                 linear.RankColumns(linear.lora_.d_low_rank, i));
-  }
-  if (!parts.empty()) pass.ops.Scale(linear.lora_.d_low_rank, pass.lora_scale);
+  if (!linear.slots_.adapted()) return;
+  linear.pass_.ops.LoraBackward(dy.plain, linear.Term({}, /*again=*/true), linear.pass_.lora_scale,
+                                linear.lora_.d_low_rank);
 }
 
 void Linear::Backward::ToInput(Tensor dx) const {
@@ -145,11 +132,6 @@ void Linear::Backward::ToWeights(const Operand& x) const {
   if (!slots.adapted()) return;
   pass.ops.LinearBackwardWeight(linear_.lora_.d_low_rank, linear_.Dropped(x), Write::kAdd,
                                 slots.a.In(pass.gradients.narrow), {});
-  for (size_t i = 0; i < slots.parts.size(); ++i) {
-    pass.ops.LinearBackwardWeight(OutputColumns(dy_.plain, slots.parts[i]),
-                                  linear_.RankColumns(linear_.lora_.low_rank, i), Write::kAdd,
-                                  slots.parts[i].b.In(pass.gradients.narrow), {});
-  }
 }
 
 }  // namespace temper::engine

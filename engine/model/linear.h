@@ -52,7 +52,8 @@ class Linear {
   void ForwardTerm(const Operand& x, Tensor y) const;
   void BackThroughTerm(const Operand& dy, const Operand& x, Tensor dx) const;
 
-  // The two halves of the backward pass, to be called in either order.
+  // The two halves of the backward pass, to be called in either order. Making one takes dy through
+  // LoRA's B, and adds to B's gradient.
   class Backward {
    public:
     Backward(const Linear& linear, const Operand& dy);
@@ -68,8 +69,6 @@ class Linear {
   };
 
  private:
-  // Part i's columns of `low_rank` or of its gradient.
-  Tensor RankColumns(Tensor all, size_t i) const;
   bool drops() const { return mask_.rate > 0; }
   // What A multiplies.
   Operand Dropped(const Operand& x) const;

@@ -131,7 +131,8 @@ struct DeltaInputs {
 struct LoraTerm {
   struct Part {
     int64_t first_output = 0;
-    Tensor b;  // [outputs, rank]
+    Tensor b;    // [outputs, rank]
+    Tensor d_b;  // Only for LoraBackward.
   };
 
   Tensor low;               // [tokens, parts * rank]: scale x A^T
@@ -255,7 +256,7 @@ class Ops {
     if (!term_first) Linear(x, weight, bias, residual, y);
     const Tensor addend = term_first ? residual : y;
     int64_t first_low = 0;
-    for (const auto& [first, b] : lora.parts) {
+    for (const auto& [first, b, d_b] : lora.parts) {
       Linear(lora.low.Cols(first_low, b.cols), b, {},
              addend.empty() ? Tensor() : addend.Cols(first, b.rows), y.Cols(first, b.rows));
       first_low += b.cols;
@@ -280,6 +281,17 @@ class Ops {
     if (d_low.empty()) return LinearSwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
     LoraLinearBackwardInput(d_out, weight, d_low, a, y.plain);
     SwiGluBackward(y, gate_up, d_gate_up);
+  }
+  // Through each part's b: d_low = scale dy b, and d_b += dy^T low.
+  virtual void LoraBackward(Tensor dy, const LoraTerm& lora, float scale, Tensor d_low) {
+    int64_t first_low = 0;
+    for (const auto& [first, b, d_b] : lora.parts) {
+      const Tensor own = dy.Cols(first, b.rows);
+      LinearBackwardInput(own, b, d_low.Cols(first_low, b.cols));
+      LinearBackwardWeight(own, lora.low.Cols(first_low, b.cols), Write::kAdd, d_b, {});
+      first_low += b.cols;
+    }
+    Scale(d_low, scale);
   }
 
   // Normalises each query and key head of `projected`, if there are weights [head_dim], and then

@@ -34,7 +34,7 @@ struct RowGemm {
   struct Shared {
     LeftTile a[kStages];
     RightTile<kRight> b[kStages];
-    HalfTile half;
+    HalfTile half[1];
     Ring<kStages> stages;
     Ring<1> halves;
     WorkRing works;
@@ -213,8 +213,8 @@ struct RowGemm {
 #pragma unroll
           for (int i = 0; i < kAhead; ++i) {
             const int row = done + own_row + i * kRowsAtOnce;
-            const uint4 pair[2] = {shared.half.At(0, row % kTileRows, vector),
-                                   shared.half.At(1, row % kTileRows, vector)};
+            const uint4 pair[2] = {shared.half[0].At(0, row % kTileRows, vector),
+                                   shared.half[0].At(1, row % kTileRows, vector)};
             epilogue.Finish(row < rows, first_row + row, col, pair, ahead[i]);
             ahead[i] = fetch(row + kAhead * kRowsAtOnce);
           }

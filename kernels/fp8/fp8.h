@@ -33,7 +33,7 @@ struct Forms {
 struct Search {
   uint32_t largest[2];  // NOLINT(modernize-avoid-c-arrays): device code indexes it.
   uint32_t arrived;
-  uint32_t missed;
+  uint32_t missed;  // A bit for each of the last kernel's scales that was guessed wrong.
   uint32_t claims;
 };
 
@@ -61,6 +61,8 @@ void AttentionGate(Matrix x, Matrix projected, int head_dim, Forms y, Queue queu
 void SwiGlu(Forms gate_up, Forms y, Queue queue);
 // SwiGlu's second launch alone.
 void SwiGluIfMissed(Forms gate_up, Forms y, Queue queue);
+// The same from gate_up.values, which writes only y's FP8 forms.
+void SwiGluOfValuesIfMissed(Forms gate_up, Forms y, Queue queue);
 // Reads gate_up.values. y goes to dy's FP8 forms. If there are none it replaces dy, and
 // d_gate_up.plain is needed. No other output may lie on an input.
 void SwiGluBackward(Forms dy, Forms gate_up, Forms d_gate_up, Queue queue);

@@ -21,13 +21,12 @@ class TurnedTile {
  public:
   // Rows `row` to row + 3 of the four columns from `col` on.
   __device__ void Put(int row, int col, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-    const uint32_t ab_low = __byte_perm(a, b, 0x5140), ab_high = __byte_perm(a, b, 0x7362);
-    const uint32_t cd_low = __byte_perm(c, d, 0x5140), cd_high = __byte_perm(c, d, 0x7362);
+    const uint4 columns = TurnBytes(a, b, c, d);
     const int word = row / kRows ^ col / kVector * 2;
-    words_[col][word] = __byte_perm(ab_low, cd_low, 0x5410);
-    words_[col + 1][word] = __byte_perm(ab_low, cd_low, 0x7632);
-    words_[col + 2][word] = __byte_perm(ab_high, cd_high, 0x5410);
-    words_[col + 3][word] = __byte_perm(ab_high, cd_high, 0x7632);
+    words_[col][word] = columns.x;
+    words_[col + 1][word] = columns.y;
+    words_[col + 2][word] = columns.z;
+    words_[col + 3][word] = columns.w;
   }
 
   __device__ void Store(const Forms& to, int first_row, int first_col) const {
@@ -222,7 +221,7 @@ __global__ void __launch_bounds__(kBlock, 3)
       out, attempt.search,
       [&](bool inside, int row, int col) {
         if (!inside) return Inputs{};
-        return Inputs{Load(dy, row, col), *At(gate_up.values, row, col),
+        return Inputs{LoadIf(dy.data != nullptr, dy, row, col), *At(gate_up.values, row, col),
                       *At(gate_up.values, row, dy.cols + col)};
       },
       [&](const Inputs& in, Rounded* results) {
@@ -305,6 +304,14 @@ void SwiGlu(Forms gate_up, Forms y, Queue queue) {
 
 void SwiGluIfMissed(Forms gate_up, Forms y, Queue queue) {
   LaunchOnTiles(SwiGluKernel, queue.stream, SwiGluOutputs(y, WithoutPlain(gate_up)), gate_up.plain,
+                Attempt{queue.search, true, kSecondScale});
+  LaunchOnTiles(SwiGluKernel, queue.stream, Outputs<3>{{y}}, gate_up.plain,
+                Attempt{queue.search, true});
+}
+
+void SwiGluOfValuesIfMissed(Forms gate_up, Forms y, Queue queue) {
+  y = WithoutPlain(y);
+  LaunchOnTiles(SwiGluBackwardKernel, queue.stream, Outputs<3>{{y}}, y.plain, gate_up,
                 Attempt{queue.search, true});
 }
 

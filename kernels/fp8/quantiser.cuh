@@ -49,6 +49,14 @@ __device__ inline Floats WidenE4M3(uint2 bytes, float scale) {
   return x;
 }
 
+// Transposes 4 x 4 bytes, of which each word is a row.
+__device__ inline uint4 TurnBytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  const uint32_t ab_low = __byte_perm(a, b, 0x5140), ab_high = __byte_perm(a, b, 0x7362);
+  const uint32_t cd_low = __byte_perm(c, d, 0x5140), cd_high = __byte_perm(c, d, 0x7362);
+  return {__byte_perm(ab_low, cd_low, 0x5410), __byte_perm(ab_low, cd_low, 0x7632),
+          __byte_perm(ab_high, cd_high, 0x5410), __byte_perm(ab_high, cd_high, 0x7632)};
+}
+
 template <typename Bits = uint2>
 __device__ Bits* At(const Bytes& m, int64_t row, int64_t col) {
   return reinterpret_cast<Bits*>(m.data + row * m.stride + col);
@@ -112,11 +120,14 @@ class Quantiser {
   float factor_;
 };
 
+inline constexpr uint32_t kSecondScale = 1 << 1;  // In Search::missed.
+
 struct Attempt {
   Search* search;
   bool second;
+  uint32_t mends = ~0U;  // The bits of Search::missed for which a second attempt runs.
 
-  __device__ bool needless() const { return second && search->missed == 0; }
+  __device__ bool needless() const { return second && (search->missed & mends) == 0; }
 
   // Every thread calls this last. The last block to get here settles the scales, which all the
   // others have read by then.
@@ -140,8 +151,8 @@ struct Attempt {
     if (atomicInc(&search->arrived, expected - 1) != expected - 1) return;
     __threadfence();
     int index = 0;
-    bool missed = false;
-    ((missed |= quantisers.Settle(atomicExch(&search->largest[index++], 0))), ...);
+    uint32_t missed = 0;
+    ((missed |= quantisers.Settle(atomicExch(&search->largest[index], 0)) << index, ++index), ...);
     search->missed = missed;
   }
 };

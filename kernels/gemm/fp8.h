@@ -14,6 +14,10 @@ void LinearBackwardInput(Forms dy, Forms weight, LowRank low_rank, Matrix dx, Ge
 // gate_up.plain = x weight^T, then SwiGlu(gate_up, y). Both have values and no transposes.
 void LinearSwiGlu(Forms x, Forms weight, LowRank low_rank, Forms gate_up, Forms y, Search* search,
                   GemmQueue queue);
+// SwiGluBackward on dy = d_out weight, which is never written. Reads d_out.values,
+// weight.transposed and gate_up.values. Writes y.transposed and both FP8 forms of d_gate_up.
+void LinearSwiGluBackward(Forms d_out, Forms weight, Forms y, Forms gate_up, Forms d_gate_up,
+                          Search* search, GemmQueue queue);
 
 }  // namespace temper::kernels::fp8
 

@@ -5,7 +5,8 @@
 // In a block, one warp drives TMA. Two warpgroups multiply, and leave each tile,
 // rounded to bf16, in shared memory. Three epilogue warps finish it from there while the next tile
 // is multiplied, so what they read, compute and write takes no time from the tensor cores. There is
-// room for half a tile; the other half waits in registers.
+// room for half a tile, and the other half waits in registers; or for a whole one, in place of a
+// stage of the operands.
 //
 // LoRA's term is a second pair of operands, which only the loading warp tells from the first.
 #ifndef TEMPER_KERNELS_GEMM_GEMM_CUH_
@@ -17,7 +18,6 @@
 namespace temper::kernels::gemm {
 
 inline constexpr int kCluster = 2;
-inline constexpr int kStages = 4;
 inline constexpr int kEpilogueThreads = kWarpgroup - kWarp;
 inline constexpr int kThreads = 3 * kWarpgroup;
 inline constexpr int kRegisters = 168;  // Of each thread at the start.
@@ -78,16 +78,17 @@ struct Tiling {
 //   Inputs Fetch(row, col)        loads what the pair needs,
 //   Finish(row, col, pair, inputs) writes the outputs.
 // kTerm says how the second pair's b is stored.
-template <Right kRight, typename Epilogue, Right kTerm = kRight>
+template <Right kRight, typename Epilogue, Right kTerm = kRight, int kHalves = 1>
 struct Gemm {
+  static constexpr int kStages = 5 - kHalves;
   static constexpr int kMultiplyingRegisters = 200;
 
   struct Shared {
     LeftTile a[kStages];
     RightTile<kRight> b[kStages];
-    HalfTile half;
+    HalfTile half[kHalves];
     Ring<kStages> stages;
-    Ring<1> halves;
+    Ring<kHalves> halves;
     Claims claims;
   };
 
@@ -95,6 +96,9 @@ struct Gemm {
   CUtensorMap b[2];
   Tiling tiling;
   Epilogue epilogue;
+
+  // Whether the kernel can end at once. The whole block calls.
+  TEMPER_DEVICE bool Needless() const { return false; }
 
   // Run by one thread.
   TEMPER_DEVICE void Load(Shared& shared) const {
@@ -167,12 +171,13 @@ struct Gemm {
         epilogue.Prefetch(first_row + row, first_col);
       }
       auto next = epilogue.Fetch(first_row + thread / kPanelVectors, col);
+      HalfTile& results = shared.half[half % kHalves];
       shared.halves.full.Wait(half);
       for (int row = thread / kPanelVectors; row < kTileRows; row += kRowsAtOnce) {
         const auto inputs = next;
         if (row + kRowsAtOnce < kTileRows)
           next = epilogue.Fetch(first_row + row + kRowsAtOnce, col);
-        const uint4 pair[2] = {shared.half.At(0, row, vector), shared.half.At(1, row, vector)};
+        const uint4 pair[2] = {results.At(0, row, vector), results.At(1, row, vector)};
         epilogue.Finish(first_row + row, col, pair, inputs);
       }
       shared.halves.empty.Arrive(half);
@@ -201,6 +206,7 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   }
   SyncCluster();
   FollowPrevious();
+  if (pass.Needless()) return;
   const int warp = Uniform(threadIdx.x / kWarp);
   if (warp < 2 * kGroupWarps) {
     GrowRegisters<Pass::kMultiplyingRegisters>();
@@ -219,10 +225,11 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
 }
 
 // The first sides cover `cols` columns, `col_step` apart.
-template <Right kRight, Right kTerm, typename Epilogue>
-Gemm<kRight, Epilogue, kTerm> Describe(const Matrix& a, const Matrix& b, const LowRank& low_rank,
-                                       int cols, int col_step, int second_side,
-                                       const Epilogue& epilogue, const GemmQueue& queue) {
+template <Right kRight, Right kTerm, int kHalves = 1, typename Epilogue>
+Gemm<kRight, Epilogue, kTerm, kHalves> Describe(const Matrix& a, const Matrix& b,
+                                                const LowRank& low_rank, int cols, int col_step,
+                                                int second_side, const Epilogue& epilogue,
+                                                const GemmQueue& queue) {
   const auto box_rows = [](Right right) {
     return right == Right::kTransposed ? kSideCols : kPanelCols;
   };

@@ -60,17 +60,17 @@ TEMPER_DEVICE RegisterOperand<kSideCols> RoundHalf(const Accumulator<kTileCols>&
   return half;
 }
 
-// Leaves a warpgroup's rows of a half in `shared.half`, whose ring is `shared.halves`.
+// Leaves a warpgroup's rows of a half in one of `shared.half`, whose ring is `shared.halves`.
 template <typename Shared>
 TEMPER_DEVICE void HandOver(Shared& shared, uint32_t half, int group,
                             const RegisterOperand<kSideCols>& x) {
   const int lane = threadIdx.x % kWarp;
   const int row = group * kGroupRows + threadIdx.x % kWarpgroup / kWarp * 16 + lane % 16;
+  HalfTile& to = shared.half[half % std::size(shared.half)];
   shared.halves.empty.WaitForPrevious(half);
 #pragma unroll
   for (int square = 0; square < kSideCols / 16; ++square) {
-    StoreMatrices<false>(&shared.half.At(square / 4, row, square % 4 * 2 + lane / 16),
-                         x.pairs + 4 * square);
+    StoreMatrices<false>(&to.At(square / 4, row, square % 4 * 2 + lane / 16), x.pairs + 4 * square);
   }
   shared.halves.Fill(half);
 }
@@ -82,10 +82,6 @@ TEMPER_DEVICE bool Holds(const Matrix& m, int row, int col) {
 // Results stream past the L2 cache, which the operands need.
 TEMPER_DEVICE void Write(const Matrix& m, int row, int col, uint4 bits) {
   __stcs(Address(m, row, col), bits);
-}
-
-TEMPER_DEVICE void FetchToL2(const Matrix& m, int row, int col) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(Address(m, row, col)));
 }
 
 }  // namespace temper::kernels::gemm

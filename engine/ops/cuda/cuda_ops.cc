@@ -207,6 +207,11 @@ class CudaOps final : public Ops {
     Ops::LoraLinearSwiGluBackward(d_out, weight, d_low, a, y, gate_up, d_gate_up);
   }
 
+  void LoraBackward(Tensor dy, const LoraTerm& lora, float scale, Tensor d_low) override {
+    if (linear_.TryLoraBackward(dy, lora, scale, d_low)) return;
+    Ops::LoraBackward(dy, lora, scale, d_low);
+  }
+
   void QkRotary(Tensor projected, Tensor q_weight, Tensor k_weight, Tensor q, Tensor k) override {
     Require(q_weight.empty() == k_weight.empty(), "both weights or neither");
     Launch(kernels::QkRotary, Rotary(),

@@ -7,6 +7,7 @@
 #include "engine/ops/cuda/arguments.h"
 #include "kernels/block_diagonal.h"
 #include "kernels/gemm/fp8.h"
+#include "kernels/lora_backward.h"
 #include "kernels/vectors.h"
 
 namespace temper::engine::cuda_ops {
@@ -182,7 +183,9 @@ bool LinearOps::TrySwiGlu(const Operand& x, const Operand& weight, const LoraTer
 bool LinearOps::TrySwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low,
                                   Tensor a, const Operand& y, const Operand& gate_up,
                                   const Operand& d_gate_up) {
-  if (!OwnKernelTakes(d_out, weight, y) || !TmaReads(d_low) || !TmaReads(a) || gate_up.has_fp8() ||
+  if (gate_up.has_fp8())
+    return d_low.empty() && TryFp8SwiGluBackward(d_out, weight, y, gate_up, d_gate_up);
+  if (!OwnKernelTakes(d_out, weight, y) || !TmaReads(d_low) || !TmaReads(a) ||
       d_gate_up.has_fp8()) {
     return false;
   }
@@ -192,6 +195,52 @@ bool LinearOps::TrySwiGluBackward(const Operand& d_out, const Operand& weight, T
   kernels::LinearSwiGluBackward(AsMatrix(d_out.plain), AsMatrix(weight.plain),
                                 BackwardTerm(d_low, a, y.plain), AsMatrix(y.plain),
                                 AsMatrix(gate_up.plain), AsMatrix(d_gate_up.plain), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TryFp8SwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                                     const Operand& gate_up, const Operand& d_gate_up) {
+  if (!OwnFp8KernelTakes(d_out, weight, y.plain) || gate_up.fp8.empty() || !y.fp8.empty() ||
+      y.transposed.empty() || !d_gate_up.plain.empty() || d_gate_up.fp8.empty() ||
+      d_gate_up.transposed.empty()) {
+    return false;
+  }
+  RequireSize(weight, d_out.cols(), y.cols());
+  RequireSize(gate_up, y.rows(), 2 * y.cols());
+  RequireSize(d_gate_up, y.rows(), 2 * y.cols());
+  Tensor room = spare_;
+  kernels::fp8::LinearSwiGluBackward(
+      Gradient(d_out), Activation({{}, {}, Transposed(weight, room), weight.scale}), Activation(y),
+      Activation(gate_up), Gradient(d_gate_up), search_.as<kernels::fp8::Search>(), queue_);
+  CheckLaunch();
+  return true;
+}
+
+bool LinearOps::TryLoraBackward(Tensor dy, const LoraTerm& lora, float scale, Tensor d_low) {
+  const int64_t rank = lora.parts.front().b.cols;
+  if (lora.parts.size() > kernels::kMaxLoraParts || rank > kernels::kMaxFusedLoraRank ||
+      rank % kernels::kVector != 0 || !RowsAreAligned(lora.low) || !RowsAreAligned(d_low)) {
+    return false;
+  }
+  for (const Tensor& t : {lora.low, d_low}) RequireSize(t, dy.rows, std::ssize(lora.parts) * rank);
+  kernels::LoraBackwardProblem problem = {.rank = static_cast<int>(rank),
+                                          .scale = scale,
+                                          .low = AsMatrix(lora.low),
+                                          .d_low = AsMatrix(d_low)};
+  for (const auto& [first_output, b, d_b] : lora.parts) {
+    Require(b.cols == rank && first_output + b.rows <= dy.cols, "parts of one rank within dy");
+    RequireSize(d_b, b.rows, rank);
+    const Tensor own = dy.Cols(first_output, b.rows);
+    if (b.rows % kernels::kVector != 0 || !RowsAreAligned(own) || !RowsAreAligned(d_b))
+      return false;
+    problem.parts[problem.count++] = {
+        AsMatrix(own), {AsBf16(b), b.rows, b.cols, b.stride}, AsFloats(d_b)};
+  }
+  const kernels::Partials partials = {workspace_.as<float>(),
+                                      CublasLt::kWorkspaceBytes / SizeOf(DType::kF32)};
+  if (!kernels::LoraBackwardFits(problem, partials)) return false;
+  kernels::LoraBackward(problem, partials, queue_.stream);
   CheckLaunch();
   return true;
 }
@@ -246,7 +295,7 @@ kernels::LowRank LinearOps::Joined(const LoraTerm& lora, int64_t rows, int64_t o
   RequireSize(lora.low, rows, std::ssize(lora.parts) * first.cols);
   if (first.rows == outputs && TmaReads(first)) return {AsMatrix(lora.low), AsMatrix(first)};
   kernels::DiagonalBlocks blocks;
-  for (const auto& [first_output, b] : lora.parts) {
+  for (const auto& [first_output, b, d_b] : lora.parts) {
     Require(b.cols == first.cols && first_output + b.rows <= outputs,
             "parts of one rank within the result");
     blocks.first_rows[blocks.count] = first_output;

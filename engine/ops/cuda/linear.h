@@ -35,10 +35,13 @@ class LinearOps {
                  const Operand& gate_up, const Operand& y);
   bool TrySwiGluBackward(const Operand& d_out, const Operand& weight, Tensor d_low, Tensor a,
                          const Operand& y, const Operand& gate_up, const Operand& d_gate_up);
+  bool TryLoraBackward(Tensor dy, const LoraTerm& lora, float scale, Tensor d_low);
   bool TryHeadLoss(Tensor x, Tensor weight, const kernels::Targets& targets, Tensor logits,
                    Tensor losses, Write write, Tensor d_weight);
 
  private:
+  bool TryFp8SwiGluBackward(const Operand& d_out, const Operand& weight, const Operand& y,
+                            const Operand& gate_up, const Operand& d_gate_up);
   // Whether Hopper's kernels take the GEMM of `left` and `weight` that gives `out`.
   bool OwnKernelTakes(const Operand& left, const Operand& weight, const Operand& out) const;
   // The same in FP8, for the result's plain form.

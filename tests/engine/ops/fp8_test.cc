@@ -339,17 +339,47 @@ TEST_F(Fp8Test, SwiGluGivesTheSameBytesWithItsGemmAsAfterIt) {
   t->cuda().LoraLinear(x.device(), weight.device(), {}, lora, {}, plain_gate_up.device);
   t->cuda().SwiGlu(plain_gate_up.device, plain_y.device);
   std::vector<TwinOperand> last;
-  // With wrong guesses, and then with right ones.
-  for (int attempt = 0; attempt < 2; ++attempt) {
+  // Each bit makes one scale's guess right.
+  for (int right = 0; right < 4; ++right) {
     std::vector now = {With(t->Output(2 * n), kE4M3), With(t->Output(n), kE4M3)};
     for (size_t i = 0; i < now.size(); ++i) {
       now[i].transposed = {};
-      if (!last.empty()) now[i].scale = last[i].scale;
+      if ((right >> i & 1) != 0) now[i].scale = last[i].scale;
     }
     t->cuda().LoraLinearSwiGlu(x.device(), weight.device(), {}, lora, now[0].device(),
                                now[1].device());
     ExpectQuantisedFrom(plain_gate_up, now[0]);
     ExpectQuantisedFrom(plain_y, now[1]);
+    last = now;
+  }
+}
+
+TEST_F(Fp8Test, SwiGluBackwardGivesTheSameBytesWithItsGemmAsAfterIt) {
+  const TwinOperand d_out = Quantised(t->Input(1168, 1e-4F), kE5M2);
+  const TwinOperand weight = Quantised(t->Dense(DType::kBF16, 1168, kWide, 0.05F), kE4M3);
+  const TwinOperand gate_up = Quantised(t->Input(2 * kWide, 2), kE4M3);
+  // A term of zeros takes the GEMM to the same kernel, whose sums cuBLASLt's differ from.
+  const TwinOperand y = With(t->Output(kWide), kE4M3);
+  t->cuda().LoraLinearBackwardInput(d_out.device(), weight.device(), t->Input(8, 0).device,
+                                    t->Input(kWide, 0, 8).device, y.plain.device);
+  const TwinOperand d_gate_up = With({}, kE5M2, kTokens, 2 * kWide);
+  t->cuda().SwiGluBackward(y.device(), gate_up.device(), d_gate_up.device());
+
+  std::vector<TwinOperand> last;
+  // Each bit makes one scale's guess right.
+  for (int right = 0; right < 4; ++right) {
+    std::vector now = {With(t->Output(kWide), kE4M3), With({}, kE5M2, kTokens, 2 * kWide)};
+    now[0].fp8 = {};
+    for (size_t i = 0; i < last.size(); ++i) {
+      if ((right >> i & 1) != 0) now[i].scale = last[i].scale;
+    }
+    t->cuda().LinearSwiGluBackward(d_out.device(), weight.device(), now[0].device(),
+                                   gate_up.device(), now[1].device());
+    ExpectEqual(now[0].scale, y.scale);
+    ExpectEqual(now[0].transposed, y.transposed);
+    ExpectEqual(now[1].scale, d_gate_up.scale);
+    ExpectEqual(now[1].fp8, d_gate_up.fp8);
+    ExpectEqual(now[1].transposed, d_gate_up.transposed);
     last = now;
   }
 }

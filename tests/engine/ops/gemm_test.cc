@@ -107,6 +107,35 @@ TEST_F(GemmTest, LoraWithSwiGlu) {
   t.ExpectAllClose(kOutput);
 }
 
+TEST_F(GemmTest, LoraBackwardOnAnyPartsAtAnyRank) {
+  struct Case {
+    int rows, width, rank;
+    std::vector<std::pair<int64_t, int64_t>> outputs;
+  };
+  // The third has more partial sums than there is room for, and the last three go to cuBLASLt.
+  for (const Case& c : {Case{kRows, kWidth, 16, {{0, 1032}, {1032, 4896}, {5928, 48}, {5976, 48}}},
+                        Case{5, kWidth, 8, {{8, 1000}, {3016, 3000}}},
+                        Case{140'001, 32, 16, {{0, 8}, {8, 8}, {16, 8}, {24, 8}}},
+                        Case{kRows, kWidth, 24, {{0, kWidth}}}, Case{kRows, kWidth, 3, {{8, 1000}}},
+                        Case{kRows, kWidth, 16, {{4, 1001}}}}) {
+    Twins t(Shape(), {c.rows});
+    const TwinLora lora(t, c.rank, c.outputs);
+    const Twin dy = t.Input(c.width);
+    const Twin d_low = t.Output(lora.low.device.cols);
+    std::vector<Twin> d_b;
+    d_b.reserve(c.outputs.size());
+    for (const auto& [first, count] : c.outputs) {
+      d_b.push_back(t.Dense(DType::kF32, count, c.rank, 3));
+    }
+    t.Run([&](Ops& ops, Side side) {
+      LoraTerm term = lora.On(side);
+      for (size_t i = 0; i < d_b.size(); ++i) term.parts[i].d_b = d_b[i].*side;
+      ops.LoraBackward(dy.*side, term, 0.7F, d_low.*side);
+    });
+    t.ExpectAllClose(kOutput);
+  }
+}
+
 // So that it changes nothing to compute gate_up again.
 TEST_F(GemmTest, SwiGluGivesTheSameBitsWithItsGemmAsAfterIt) {
   Twins t(Shape(), {kRows});

@@ -148,6 +148,17 @@ TEST_F(PortableTest, LoraAddsEachPartToItsOwnColumns) {
   EXPECT_EQ(result(2, 1), (std::vector<float>{1012, 1004, 1306}));
 }
 
+TEST_F(PortableTest, LoraBackwardTakesEachPartFromItsOwnColumns) {
+  std::vector<float> dy = {1, 5, 2, 3}, low = {10, 100}, b = {7, 2, 4}, d_b(3, 1), d_low(2, NAN);
+  const auto part = [&](int64_t first_output, int64_t first, int64_t count) {
+    return LoraTerm::Part{first_output, Floats(b, 3).Rows(first, count),
+                          Floats(d_b, 3).Rows(first, count)};
+  };
+  ops->LoraBackward(Floats(dy), {Floats(low), {part(0, 0, 1), part(2, 1, 2)}}, 0.5, Floats(d_low));
+  EXPECT_EQ(d_low, (std::vector<float>{3.5, 8}));
+  EXPECT_EQ(d_b, (std::vector<float>{11, 201, 301}));
+}
+
 TEST_F(PortableTest, FrozenNormGivesTheSameGradientOfItsInput) {
   std::vector<float> x = {1, 2, 3}, dy = {3, 1, -1}, weight = {1, 2, 1}, d_weight(3);
   const auto result = [&](Tensor gradient) {
