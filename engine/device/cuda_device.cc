@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <format>
@@ -106,8 +107,9 @@ std::optional<int> CudaDevice::NumaNode() const {
   return node >= 0 ? std::optional(node) : std::nullopt;
 }
 
-// The H100's, scaled by this GPU's data sheet and by a timed copy. That is rounded to a generation
-// of PCIe, so that noise changes no plan.
+// The H100's, scaled by this GPU's data sheet and by timed copies. Those are rounded to a
+// generation of PCIe, so that noise seldom changes a plan. A link that is shared may fall between
+// two.
 Rates CudaDevice::MeasureRates() {
   constexpr double kH100Flops = 989.4e12;
   constexpr double kH100Bytes = 3.35e12;
@@ -121,19 +123,26 @@ Rates CudaDevice::MeasureRates() {
 
   const Tensor host = AllocateOnHost(16 * kMiB);
   const Tensor own = Allocate(host.bytes());
-  double seconds = 1;
-  for (int i = 0; i < 3; ++i) {
-    Stamp(0);
-    Copy(host, own, Stream::kCompute);
-    Stamp(1);
-    Synchronize();
-    seconds = std::min(seconds, SecondsBetween(0, 1));
-  }
+  const auto share = [&](Tensor from, Tensor to, double usual_rate) {
+    std::array<double, 5> seconds{};
+    for (double& each : seconds) {
+      Stamp(0);
+      Copy(from, to, Stream::kCompute);
+      Stamp(1);
+      Synchronize();
+      each = SecondsBetween(0, 1);
+    }
+    std::ranges::sort(seconds);
+    const double generations =
+        std::log2(static_cast<double>(to.bytes()) / seconds[seconds.size() / 2] / usual_rate);
+    return std::exp2(generations < 0 ? std::round(2 * generations) / 2 : std::round(generations));
+  };
+  const double up = share(host, own, rates.upload_bytes);
+  const double down = share(own, host, rates.download_bytes);
   Free(own);
-  const double share = std::exp2(
-      std::round(std::log2(static_cast<double>(host.bytes()) / seconds / rates.upload_bytes)));
-  for (double* rate : {&rates.upload_bytes, &rates.download_bytes, &rates.both_ways_bytes})
-    *rate *= share;
+  rates.upload_bytes *= up;
+  rates.download_bytes *= down;
+  rates.both_ways_bytes *= std::min(up, down);
   return rates;
 }
 

@@ -27,7 +27,7 @@ inline constexpr std::array<std::string_view, kWaitCount> kWaitNames = {
 using WaitSeconds = std::array<double, kWaitCount>;
 
 // Within a step, a wait is the time between two stamps on the compute stream that have no work
-// between them. Between steps the stream is empty, and the host's clock serves.
+// between them. While the stream is known to be empty, the host's clock serves.
 class WaitClock {
  public:
   explicit WaitClock(Device& device) : device_(device) {}
@@ -35,15 +35,23 @@ class WaitClock {
   // Times what `call` makes the compute stream wait for.
   template <typename Call>
   void During(Wait cause, const Call& call) {
-    const int first = 2 * static_cast<int>(pending_.size());
-    device_.Stamp(first);
+    IdleAfterWork(cause);
     call();
-    device_.Stamp(first + 1);
-    pending_.push_back(cause);
+    EndStampedWait();
   }
 
-  // Call when the stream has run dry. From now until the next call, time counts as `cause`; none
-  // means that there is work again.
+  // Time counts as `cause` from the end of the work that is queued, until Resume.
+  void IdleAfterWork(Wait cause) {
+    device_.Stamp(2 * static_cast<int>(pending_.size()));
+    pending_.push_back(cause);
+    stamped_ = true;
+  }
+
+  // There is work again.
+  void Resume() { stamped_ ? EndStampedWait() : IdleOn(std::nullopt); }
+
+  // Call when the stream has run dry. From now until the next call or Resume, time counts as
+  // `cause`.
   void IdleOn(std::optional<Wait> cause) {
     const auto now = std::chrono::steady_clock::now();
     if (idle_) totals_[*idle_] += std::chrono::duration<double>(now - since_).count();
@@ -58,8 +66,14 @@ class WaitClock {
   const WaitSeconds& totals() const { return totals_; }
 
  private:
+  void EndStampedWait() {
+    device_.Stamp(2 * static_cast<int>(pending_.size()) - 1);
+    stamped_ = false;
+  }
+
   Device& device_;
   std::vector<Wait> pending_;
+  bool stamped_ = false;  // The last of those has only its first stamp.
   std::optional<Wait> idle_;
   std::chrono::steady_clock::time_point since_;
   WaitSeconds totals_{};

@@ -53,6 +53,23 @@ LayerBytes::LayerBytes(const ModelConfig& config, const Layer& layer, const RowS
   scales = arenas.scales.bytes();
 }
 
+std::vector<Stash> Stash::Used(int64_t tokens) const {
+  if (device.empty()) return {};
+  std::vector<Stash> used;
+  int64_t first = 0;
+  const auto end_at = [&](int64_t end) {
+    if (end > first)
+      used.push_back({device.Cols(first, end - first), host.Cols(first, end - first)});
+  };
+  for (const Tensor& matrix : by_token) {
+    if (tokens >= matrix.rows) continue;
+    end_at(matrix.Rows(tokens, 0).data - device.data);
+    first = matrix.Rows(matrix.rows, 0).data - device.data;
+  }
+  end_at(device.cols);
+  return used;
+}
+
 HeadBuffers::HeadBuffers(const ModelConfig& config, const ModelLayout& layout,
                          const RowSettings& settings, Arena& workspace) {
   const auto chunk = [&](int64_t width) {
@@ -118,11 +135,6 @@ Activations::Activations(const ModelConfig& config, const ModelLayout& layout,
 
   for (int n = 0; n < count; ++n) {
     const LayerBytes& size = sizes[n];
-    const auto stash = [&](Tensor place, int64_t bytes) {
-      return Stash{place.Cols(0, bytes), take(host, LeavesDevice(n, count) ? bytes : 0)};
-    };
-    stashed_inputs.push_back(stash(inputs[n % 2], size.stashed_input));
-    stashed_stages.push_back(stash(stages[n % 2], size.stashed));
     LayerArenas arenas{.kept = Arena(take(kept, size.kept)),
                        .stashed = Arena(stages[n % 2]),
                        .lasting = Arena(take(workspace, size.lasting)),
@@ -135,6 +147,12 @@ Activations::Activations(const ModelConfig& config, const ModelLayout& layout,
          ends.output, ends.GradientAfter(n - 1), ends.GradientAfter(n)});
     if (n > 0) edges[n - 1].output = edges[n].input;
     layers.emplace_back(config, layout.layers[n], settings, homes[n], arenas);
+
+    const auto stash = [&](Tensor place, int64_t bytes, const std::vector<Tensor>& by_token) {
+      return Stash{place.Cols(0, bytes), take(host, LeavesDevice(n, count) ? bytes : 0), by_token};
+    };
+    stashed_inputs.push_back(stash(inputs[n % 2], size.stashed_input, {edges[n].input}));
+    stashed_stages.push_back(stash(stages[n % 2], size.stashed, arenas.stashed_by_token));
   }
   for (int n = 0; n < count; ++n) layers[n].Connect(edges[n]);
   head.emplace(config, layout, settings, workspace);

@@ -44,8 +44,12 @@ struct ActivationMemory {
 
 // Bytes that wait on the host between the passes. Both are empty if there are none.
 struct Stash {
+  // The stretches that a row of so many tokens uses.
+  std::vector<Stash> Used(int64_t tokens) const;
+
   Tensor device;
   Tensor host;
+  std::vector<Tensor> by_token;  // The matrices within `device` that have a row a token, in order.
 };
 
 struct HeadBuffers {

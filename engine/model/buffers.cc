@@ -15,13 +15,19 @@ Arena& Buffers::For(int stage) const {
                                : arenas_.lasting;
 }
 
+Tensor Buffers::ByToken(Arena& arena, DType dtype, int64_t rows, int64_t width) const {
+  const Tensor matrix = arena.Matrix(dtype, rows, width);
+  if (&arena == &arenas_.stashed) arenas_.stashed_by_token.push_back(matrix);
+  return matrix;
+}
+
 Tensor Buffers::Plain(Arena& arena, int64_t width) const {
-  return arena.Matrix(settings_.dtype, rows_, width);
+  return ByToken(arena, settings_.dtype, rows_, width);
 }
 
 Operand Buffers::WithFp8(Tensor plain, Arena& arena, DType type, int64_t width) const {
   if (!shape().fp8) return plain;
-  return {plain, arena.Matrix(type, rows_, width), {}, Scale()};
+  return {plain, ByToken(arena, type, rows_, width), {}, Scale()};
 }
 
 Operand Buffers::WithTransposed(Operand operand, Arena& arena, DType type) const {
@@ -45,7 +51,7 @@ Tensor Buffers::Scale() const { return arenas_.scales.Vector(DType::kF32, shape(
 
 LoraBuffers Buffers::ForLora(const LinearSlots& slots) const {
   if (slots.parts.empty()) return {};
-  return {WithInput().Matrix(settings_.dtype, settings_.tokens, slots.a.rows),
+  return {ByToken(WithInput(), settings_.dtype, settings_.tokens, slots.a.rows),
           Plain(transient(), slots.a.rows),
           config_.lora->dropout > 0 ? Plain(transient(), slots.a.cols) : Tensor()};
 }

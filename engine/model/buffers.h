@@ -3,6 +3,7 @@
 #define TEMPER_ENGINE_MODEL_BUFFERS_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "engine/core/arena.h"
 #include "engine/model/config.h"
@@ -42,6 +43,7 @@ struct LayerArenas {
   Arena lasting;    // Throughout the layer's forward or backward pass.
   Arena transient;  // Throughout one sublayer's.
   Arena scales;     // For ever, since FP8 kernels are quickest if a scale is right already.
+  std::vector<Tensor> stashed_by_token;  // The matrices in `stashed` that have a row a token.
 };
 
 // LoRA's buffers for one GEMM.
@@ -87,6 +89,8 @@ class Buffers {
   LoraBuffers ForLora(const LinearSlots& slots) const;
 
  private:
+  Tensor ByToken(Arena& arena, DType dtype, int64_t rows, int64_t width) const;
+
   const ModelConfig& config_;
   const RowSettings& settings_;
   const Homes homes_;

@@ -28,7 +28,9 @@ void DevicePlacement::Update(const AdamStep& step, Tensor squared_norm) {
 
 void DevicePlacement::UpdateStretch(int64_t first, int64_t size, AdamStep step,
                                     Tensor squared_norm) {
-  site_.ops.AdamW(Slice(site_.unit.shard, first, size), step, squared_norm);
+  const AdamState state = Slice(site_.unit.shard, first, size);
+  site_.streams.Compute({{state.gradients}, {state.weights}},
+                        [&] { site_.ops.AdamW(state, step, squared_norm); });
 }
 
 std::unique_ptr<Placement> PlaceOnDevice(const PlacementSite& site, int64_t first,

@@ -92,10 +92,13 @@ void ModelState::Quantise() {
   streams_.device().Zero(largest);
   for_each([&](const UnitMemory& unit, Tensor own) { ops_.RaiseLargest(unit.shard.weights, own); });
   if (topology_.sharded()) {
+    streams_.Join();  // Collectives run one at a time.
     streams_.waits().During(kOnReduce, [&] { communicator_->Maximise(largest); });
   }
   for_each([&](const UnitMemory& unit, Tensor own) {
-    ops_.QuantiseWeights(unit.shard.weights, own, unit.fp8_copy, unit.scale);
+    streams_.Compute({{}, {unit.fp8_copy}}, [&] {
+      ops_.QuantiseWeights(unit.shard.weights, own, unit.fp8_copy, unit.scale);
+    });
   });
 }
 
@@ -123,11 +126,12 @@ void ModelState::AddSquares(Tensor total) {
   streams_.Join();
 }
 
-void ModelState::Update(const AdamStep& step, Tensor squared_norm) {
+void ModelState::Update(const AdamStep& step, Tensor squared_norm, int first_unit) {
   const TraceScope scope("update");
   quantised_ = false;
   streams_.Fork();
-  for (size_t u = 0; u < shapes_.size(); ++u) {
+  for (size_t i = 0; i < shapes_.size(); ++i) {
+    const size_t u = (first_unit + i) % shapes_.size();
     AdamStep own = step;
     own.seed = kernels::SeededBits(step.seed, u);
     placements_[u]->Update(own, squared_norm);

@@ -9,7 +9,8 @@
 
 namespace temper::engine {
 
-// One rank's share of every FSDP unit. The methods are for use outside Streams' Fork and Join.
+// One rank's share of every FSDP unit. All methods but Quantise are for use outside Streams' Fork
+// and Join.
 class ModelState {
  public:
   // `communicator` is null for one rank. The references must outlive this.
@@ -34,7 +35,8 @@ class ModelState {
   void SumReplicatedGradients();
   // Adds this rank's part of the squared norm of all gradients to `total`.
   void AddSquares(Tensor total);
-  void Update(const AdamStep& step, Tensor squared_norm);
+  // Begins with the unit that the next step needs first.
+  void Update(const AdamStep& step, Tensor squared_norm, int first_unit);
 
   // Sums in place over all ranks.
   void SumOverRanks(Tensor values);

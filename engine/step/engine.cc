@@ -6,6 +6,7 @@
 #include <cmath>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 #include "engine/core/progress.h"
 #include "engine/device/trace.h"
@@ -163,20 +164,23 @@ void Engine::Move(const Action& action, const Run& run) {
   if (action.kind == Action::kFetchGradients) return placement.FetchGradients(run.PassOf(action));
   if (action.kind == Action::kReduce) return placement.Reduce(run.PassOf(action));
   if (!run.pack) return;
-  const Stash& input = memory_.activations->stashed_inputs[action.unit];
-  const Stash& stages = memory_.activations->stashed_stages[action.unit];
-  if (action.kind == Action::kStashInput) return streams_.Download(input.device, input.host);
-  if (action.kind == Action::kStashStages) return streams_.Download(stages.device, stages.host);
-  streams_.Upload(input.host, input.device);
-  streams_.Upload(stages.host, stages.device);
+  const auto move = [&](const std::vector<Stash>& stashes) {
+    for (const Stash& part : stashes[action.unit].Used(std::ssize(run.pack->ids))) {
+      action.kind == Action::kRestore ? streams_.Upload(part.host, part.device)
+                                      : streams_.Download(part.device, part.host);
+    }
+  };
+  if (action.kind != Action::kStashStages) move(memory_.activations->stashed_inputs);
+  if (action.kind != Action::kStashInput) move(memory_.activations->stashed_stages);
 }
 
 void Engine::RunPasses(Run run) {
   if (run.work.sequences > parts_.plan.sequences) {
     throw std::logic_error("a step has more sequences than were planned for");
   }
-  streams_.waits().IdleOn(std::nullopt);
-  state_.Quantise();
+  streams_.waits().Resume();
+  // After an update, a unit's gather waits only for that unit's part of it.
+  if (!std::exchange(updating_, false)) streams_.Fork();
   device().Zero(TotalsOf(run.work));
   decoder_.BeginStep(
       {run.work.counts.tokens,
@@ -187,8 +191,8 @@ void Engine::RunPasses(Run run) {
     const UnitMemory& unit = memory_.state->units[u];
     shape.units.push_back({unit.weight_buffer, unit.gradient_buffer, !shapes_[u].trained.empty()});
   }
-  streams_.Fork();
   for (const Action& action : ScheduleStep(shape)) {
+    if (action.kind != Action::kFetch || shapes_[action.unit].quantised) state_.Quantise();
     if (action.kind == Action::kEmbed) {
       const TraceScope scope("read_pack");
       streams_.waits().During(kOnData, [&] {
@@ -232,8 +236,21 @@ StepResult Engine::Train(const StepWork& work, const AdamStep& adam) {
   const std::array<double, 3> votes = {stop ? 1.0 : 0.0, save ? 1.0 : 0.0, trace ? 1.0 : 0.0};
   device().CopyIn(votes.data(), Totals(StepBuffers::kStopVotes, votes.size()));
   state_.SumOverRanks(TotalsOf(work));
-  state_.Update(adam, squared_norm);
-  return ReadTotals(work, /*tallied=*/true);
+  StepResult result = ReadTotals(work, /*tallied=*/true);
+  streams_.waits().Resume();
+  state_.Update(adam, squared_norm, layout().embedding_unit);
+  streams_.waits().IdleAfterWork(kOnHost);
+  updating_ = true;
+  // Such an update takes long and has waits of its own, which belong to this step.
+  if (std::ranges::any_of(plan().state.offloaded, &Offloaded::any)) AwaitUpdate();
+  return result;
+}
+
+void Engine::AwaitUpdate() {
+  if (!std::exchange(updating_, false)) return;
+  streams_.waits().Resume();
+  device().Synchronize();
+  streams_.waits().IdleOn(kOnHost);
 }
 
 StepResult Engine::Score(const StepWork& work) {

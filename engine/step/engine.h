@@ -71,9 +71,11 @@ class Engine {
   // Allocates every pool. The references must outlive this.
   Engine(const Parts& parts, int rank, const EngineOptions& options);
 
-  // Both wait for the device once, at the end, when no stream has work left.
+  // Both wait for the device once, for the result. The update may still run when Train returns, so
+  // that the next step is queued behind it. Await it before changing the state in any other way.
   StepResult Train(const StepWork& work, const AdamStep& adam);
   StepResult Score(const StepWork& work);
+  void AwaitUpdate();
   // Nothing else may be called afterwards. The destructor frees nothing, since that would wait for
   // a device that may have hung.
   void FreeMemory();
@@ -139,6 +141,7 @@ class Engine {
   Streams streams_;
   ModelState state_;
   Decoder decoder_;
+  bool updating_ = false;
 };
 
 }  // namespace temper::engine

@@ -136,8 +136,8 @@ void Fitter::Stash(const StatePlan& state, double link_share, Plan& plan) const 
   int64_t room = Room(request_.host_limit, state.host_pools);
   std::vector<double> sent(layers);
   for (const Item& item : items_) {
-    const double link =
-        link_share * forecaster_.ForwardSeconds(item.layer) * request_.rates.download_bytes;
+    const double link = link_share * forecaster_.ForwardSeconds(item.layer) *
+                        request_.rates.download_bytes / forecaster_.row_fill();
     const bool pays = request_.offload == Policy::kAlways ||
                       item.seconds > 1.5 * forecaster_.StashSeconds(item.bytes);
     const bool in_time = sent[item.layer] + static_cast<double>(item.bytes) <= link;

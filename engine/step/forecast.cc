@@ -73,6 +73,7 @@ Forecaster::Forecaster(const PlanRequest& request, const ModelLayout& layout,
   passes_ = static_cast<int>(
       std::ceil(slots * (split ? request.fill / kSplitFill : 1) / static_cast<double>(row_tokens)));
   tokens_ = slots * (split ? request.fill : 1) / passes_;
+  row_fill_ = tokens_ / static_cast<double>(row_tokens);
 
   const Rates& rates = request.rates;
   // LoRA's own GEMMs take as long in FP8.
@@ -118,7 +119,7 @@ double Forecaster::Seconds(const Cost& cost, double gemm_rate, double gemms, dou
 
 double Forecaster::StashSeconds(int64_t bytes) const {
   const Rates& rates = request_.rates;
-  return kHostLinkDrag * static_cast<double>(bytes) *
+  return kHostLinkDrag * row_fill_ * static_cast<double>(bytes) *
          (1 / rates.upload_bytes + 1 / rates.download_bytes);
 }
 
@@ -190,7 +191,7 @@ Forecast Forecaster::Predict(const Plan& plan) const {
     Phase backward{backward_ + recomputing + (tiles - 1) * further_tile_};
     Phase exposed;
     for (size_t n = 0; n < plan.stashed_bytes.size(); ++n) {
-      const auto bytes = static_cast<double>(plan.stashed_bytes[n]);
+      const double bytes = row_fill_ * static_cast<double>(plan.stashed_bytes[n]);
       backward.bytes[kToGpu] = forward.bytes[kToHost] += bytes;
       // The layer after the next needs the buffer, so one layer cannot make up for another.
       forward.compute += std::max(0.0, bytes / rates.download_bytes - forward_[n]);

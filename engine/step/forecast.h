@@ -17,6 +17,8 @@ class Forecaster {
              const std::vector<UnitShape>& shapes, int64_t row_tokens);
 
   int passes() const { return passes_; }
+  // The share of a row's room that it uses, and so of its stashed bytes that move.
+  double row_fill() const { return row_fill_; }
   // In one pass.
   double StageSeconds(int layer, int stage) const { return stages_[layer][stage]; }
   double ForwardSeconds(int layer) const { return forward_[layer]; }
@@ -37,6 +39,7 @@ class Forecaster {
   const std::vector<UnitShape>& shapes_;
   int passes_;
   double tokens_;  // In a pass.
+  double row_fill_;
   std::vector<std::vector<double>> stages_;
   std::vector<double> forward_;
   double backward_ = 0;      // With the head, and without recomputation.

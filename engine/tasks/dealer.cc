@@ -13,7 +13,7 @@ Dataset::RowShape RowShapeOf(const Engine& engine, bool gpu) {
   const int64_t row_tokens = engine.plan().rows.tokens;
   return {.vocab = config.shape.vocab,
           .multiple = !gpu                       ? 8
-                      : row_tokens < pack_tokens ? 128
+                      : row_tokens < pack_tokens ? 32
                                                  : pack_tokens,
           .most = row_tokens,
           .keyed = config.lora && config.lora->dropout > 0};

@@ -111,19 +111,20 @@ Rehearsal Rehearse(const JobInputs& inputs, const Rehearsing& rehearsing,
   result.peak_host_memory_bytes = PeakResidentBytes();
 
   if (!diagnostics.trace_path.empty() && diagnostics.first_traced_step == 0) {
-    StartTrace(job.gpu);
-    stepper.RestartClock();
+    stepper.OffTheClock([&] { StartTrace(job.gpu); });
     const Stepper::Outcome outcome = step();
-    FinishTrace(diagnostics.trace_path);
-    result.profile = AnalyseTrace(ReadFile(diagnostics.trace_path),
-                                  stepper.FactsOf(batches.Step(done), outcome));
+    stepper.OffTheClock([&] {
+      FinishTrace(diagnostics.trace_path);
+      result.profile = AnalyseTrace(ReadFile(diagnostics.trace_path),
+                                    stepper.FactsOf(batches.Step(done), outcome));
+    });
   }
   if (job.gpu && job.ranks > 1 && plan.UsesHostLink()) {
     engine.streams().options().half_host_link = true;
-    stepper.RestartClock();
     const StepRecord halved = step().record;
     result.tokens_per_second_at_half_host_link = halved.tokens_per_second();
   }
+  engine.AwaitUpdate();
   return result;
 }
 

@@ -23,11 +23,19 @@ Stepper::Stepper(const JobInputs& inputs, const Scores* scores, const Diagnostic
       ranks_(ranks) {
   engine_.device().Synchronize();
   ReportMemory();
-  RestartClock();
+  RestartWaits();
+  last_end_ = std::chrono::steady_clock::now();
 }
 
-void Stepper::RestartClock() {
-  last_end_ = std::chrono::steady_clock::now();
+void Stepper::OffTheClock(const std::function<void()>& work) {
+  engine_.AwaitUpdate();
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  RestartWaits();
+  last_end_ += std::chrono::steady_clock::now() - start;
+}
+
+void Stepper::RestartWaits() {
   engine_.streams().waits().IdleOn(kOnHost);
   last_waits_ = engine_.streams().waits().totals();
 }
@@ -46,9 +54,12 @@ Stepper::Outcome Stepper::Train(const Batch& batch, const AdamStep& adam, bool w
   work.votes = [&] {
     return Votes{supervisor_.PauseRequested(), wants_save, supervisor_.TakeTraceRequest()};
   };
-  if (adam.step == diagnostics_.first_traced_step) StartTrace(job.gpu);
+  if (adam.step == diagnostics_.first_traced_step) OffTheClock([&] { StartTrace(job.gpu); });
   const StepResult result = engine_.Train(work, adam);
-  if (adam.step == diagnostics_.last_traced_step) FinishTrace(diagnostics_.trace_path);
+  if (adam.step == diagnostics_.last_traced_step) {
+    engine_.AwaitUpdate();
+    FinishTrace(diagnostics_.trace_path);
+  }
   const auto start = std::exchange(last_end_, std::chrono::steady_clock::now());
 
   BatchSums sums = deal.Collect(result);

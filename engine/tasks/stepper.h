@@ -2,6 +2,7 @@
 #define TEMPER_ENGINE_TASKS_STEPPER_H_
 
 #include <chrono>
+#include <functional>
 #include <vector>
 
 #include "engine/formats/row_losses.h"
@@ -36,10 +37,12 @@ class Stepper {
   // What a trace of that step does not show, but for the other ranks' times.
   ProfileFacts FactsOf(const Batch& batch, const Outcome& outcome) const;
 
-  // A step's time and waits run from the end of the one before, or from here.
-  void RestartClock();
+  // A step's time and waits run from the end of the one before, but for what `work` takes. That
+  // finds the device idle.
+  void OffTheClock(const std::function<void()>& work);
 
  private:
+  void RestartWaits();
   void ReportMemory();
 
   const JobInputs& inputs_;

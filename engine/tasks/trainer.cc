@@ -199,11 +199,10 @@ void Trainer::Train() {
                   runner_.seat().rank, job_.ranks);
   const auto evaluate = [&](StepRecord& record) {
     supervisor_.Entered(Phase::kEvaluating);
-    const StepMetrics& metrics =
-        record.evaluation.emplace(Evaluate(runner_, scorer_->eval(), done_)).metrics;
+    stepper.OffTheClock([&] { record.evaluation = Evaluate(runner_, scorer_->eval(), done_); });
+    const StepMetrics& metrics = record.evaluation.value().metrics;
     record.named["eval_token_accuracy"] = metrics.token_accuracy;
     for (const auto& [name, value] : metrics.named) record.named["eval_" + name] = value;
-    stepper.RestartClock();
     return metrics.loss;
   };
   if (inputs_.eval && done_ == 0) {
@@ -243,12 +242,14 @@ void Trainer::Train() {
     if (votes.stop || Finished()) break;
     if (votes.save || every(job_.checkpoint_every_steps) || (best && job_.keep_best)) {
       supervisor_.Entered(Phase::kSaving);
-      runner_.engine().streams().waits().IdleOn(kOnCheckpoint);
-      saver_->Start(step, evals_, {});
+      stepper.OffTheClock([&] {
+        runner_.engine().streams().waits().IdleOn(kOnCheckpoint);
+        saver_->Start(step, evals_, {});
+      });
       last_save = std::chrono::steady_clock::now();
-      stepper.RestartClock();
     }
   }
+  runner_.engine().AwaitUpdate();
 }
 
 void Trainer::End() {
@@ -264,12 +265,17 @@ void Trainer::End() {
 
 // Only rank 0 traces. Starting and ending that takes a while, which the step's time leaves out.
 Stepper::Outcome Trainer::TracedStep(Stepper& stepper, const Batch& batch, bool wants_save) {
-  if (leads()) StartTrace(job_.gpu);
-  runner_.team().FromAll("tracing");
-  stepper.RestartClock();
+  stepper.OffTheClock([&] {
+    if (leads()) StartTrace(job_.gpu);
+    runner_.team().FromAll("tracing");
+  });
   Stepper::Outcome outcome =
       stepper.Train(batch, job_.optimizer.AtStep(done_, inputs_.batches.steps()), wants_save);
-  ProfileFacts facts = stepper.FactsOf(batch, outcome);
+  stepper.OffTheClock([&] { PublishProfile(stepper.FactsOf(batch, outcome)); });
+  return outcome;
+}
+
+void Trainer::PublishProfile(ProfileFacts facts) {
   const double worked = facts.seconds - facts.waits[kOnGather] - facts.waits[kOnReduce];
   for (const std::string& seconds : runner_.team().FromAll(std::to_string(worked))) {
     facts.rank_seconds.push_back(std::stod(seconds));
@@ -287,8 +293,6 @@ Stepper::Outcome Trainer::TracedStep(Stepper& stepper, const Batch& batch, bool 
     supervisor_.Warn(std::format("cannot profile step {}: {}", done_, error.what()));
   }
   runner_.team().FromAll("traced");
-  stepper.RestartClock();
-  return outcome;
 }
 
 // From this rank's snapshot if that has them all, and else from files, so that no rank needs

@@ -48,6 +48,7 @@ class Trainer {
   void Announce();
   void Train();
   Stepper::Outcome TracedStep(Stepper& stepper, const Batch& batch, bool wants_save);
+  void PublishProfile(ProfileFacts facts);
   // Takes what the last step leaves to host memory or to disk, releases the device, and writes.
   void End();
   TrainedWeights WeightsToExport(int step);

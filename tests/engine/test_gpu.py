@@ -119,11 +119,13 @@ def test_delays_in_either_stream_change_no_bit(model, tmp_path):
         assert_identical(state, plain)
 
 
-def test_delays_and_recomputation_change_no_bit_of_a_rehearsal(model, tmp_path):
+@pytest.mark.parametrize("precision", ["BF16", "FP8"])
+def test_delays_and_recomputation_change_no_bit_of_a_rehearsal(precision, model, tmp_path):
     """Local copies are far quicker than NCCL over sockets, so the streams race differently."""
 
     def rehearse(diagnostics, recompute="RECOMPUTE_NONE"):
         training = EXACT | {"micro_batches_per_step": 8, "recompute": recompute}
+        training["precision"] = f"PRECISION_{precision}"
         job = Job(tmp_path, model, EXAMPLES, resources=GPU | {"ranks": 4}, training=training)
         run = job.ask(rehearse={"steps": 2}, diagnostics=diagnostics | TAKE_TURNS).succeed()
         return [(step["loss"], step["grad_norm"]) for step in run.events["step"]]

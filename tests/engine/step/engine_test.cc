@@ -153,6 +153,29 @@ TEST(Engine, AnyHomesGiveTheSameGradients) {
   }
 }
 
+TEST(Stash, ShortRowLeavesOutTheRestOfEachMatrix) {
+  std::vector<std::byte> device(100);
+  std::vector<std::byte> host(100);
+  const auto matrix = [&](int first, int64_t cols) {
+    return Tensor::Matrix(device.data() + first, DType::kBF16, 5, cols);
+  };
+  const Stash stash{Tensor::Vector(device.data(), DType::kByte, 100),
+                    Tensor::Vector(host.data(), DType::kByte, 100),
+                    {matrix(0, 2), matrix(30, 4)}};
+  const auto used = [&](int64_t tokens) {
+    std::vector<std::pair<int64_t, int64_t>> stretches;
+    for (const Stash& part : stash.Used(tokens)) {
+      EXPECT_EQ(part.host.data - host.data(), part.device.data - device.data());
+      stretches.emplace_back(part.device.data - device.data(), part.device.bytes());
+    }
+    return stretches;
+  };
+  using ::testing::ElementsAre;
+  using ::testing::Pair;
+  EXPECT_THAT(used(5), ElementsAre(Pair(0, 100)));
+  EXPECT_THAT(used(2), ElementsAre(Pair(0, 8), Pair(20, 26), Pair(70, 30)));
+}
+
 TEST(Master, SplitRoundsAndJoinRestoresEveryBit) {
   for (uint64_t bits = 0; bits >> 32 == 0; bits += 65'521) {
     const auto value = std::bit_cast<float>(static_cast<uint32_t>(bits));
