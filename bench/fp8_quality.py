@@ -62,9 +62,9 @@ def train(folder: Path, precision: str, seed: int) -> dict[int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", help=f"a folder with the tokenizer of {TOKENIZER}")
-    tokenizer = parser.parse_args().tokenizer or snapshot_download(
-        TOKENIZER, allow_patterns="token*"
-    )
+    parser.add_argument("--keep", help="a new folder for the first run's model")
+    args = parser.parse_args()
+    tokenizer = args.tokenizer or snapshot_download(TOKENIZER, allow_patterns="token*")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_text(folder)
@@ -72,6 +72,8 @@ def main() -> None:
         for file in Path(tokenizer).glob("token*"):
             shutil.copy(file, folder / "model")
         print(json.dumps({name: train(folder, *run) for name, run in RUNS.items()}))
+        if args.keep:
+            shutil.copytree(folder / "bf16-0/model", args.keep)
 
 
 if __name__ == "__main__":

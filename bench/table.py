@@ -6,6 +6,7 @@
 import argparse
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -62,13 +63,13 @@ ROWS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="measure Temper alone")
-    parser.add_argument("rows", nargs="*", help="only those whose names hold one of these")
+    parser.add_argument("rows", nargs="*", help="regular expressions that pick rows by name")
     args = parser.parse_args()
     if not args.no_peer and not all(map(importlib.util.find_spec, ("fla", "torchao"))):
         parser.error("the peer needs fla-core and torchao: use `./dev peer`, or pass --no-peer")
     print("| Workload | Tokens/s | MFU | Peer | Ratio |\n|---|---:|---:|---:|---:|")
     for name, (workload, peer_arguments) in ROWS.items():
-        if args.rows and not any(part in name for part in args.rows):
+        if args.rows and not any(re.search(pattern, name) for pattern in args.rows):
             continue
         result = measure(workload)
         print(json.dumps(result), file=sys.stderr)
