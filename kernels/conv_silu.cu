@@ -38,7 +38,7 @@ class Columns {
   // A batch of the whole warp's channels. Each cache line has a lane for each of the rows.
   __device__ void Prefetch(int first, int end) const {
     const int row = min(first + static_cast<int>(threadIdx.x % kBatch), last_row_);
-    if (row < end) asm volatile("prefetch.global.L2 [%0];" ::"l"(At(row)));
+    if (row < end) FetchToL2(At(row));
   }
 
  private:

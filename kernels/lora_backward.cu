@@ -222,26 +222,19 @@ Layout LayOut(const LoraBackwardProblem& problem, Partials partials) {
   return layout;
 }
 
-// How many tokens' parts of d_low have room.
-int64_t MostTokens(const Layout& layout, Partials partials) {
-  return (partials.data + partials.size - layout.of_d_low) /
-         (layout.strips() * layout.problem.rank);
-}
-
 Matrix RowsOf(const Matrix& m, int64_t first, int64_t count) {
   return {m.data + first * m.stride, count, m.cols, m.stride};
 }
 
 }  // namespace
 
-bool LoraBackwardFits(const LoraBackwardProblem& problem, Partials partials) {
-  return MostTokens(LayOut(problem, partials), partials) >= kFewestTokens;
-}
-
-void LoraBackward(const LoraBackwardProblem& problem, Partials partials, cudaStream_t stream) {
+bool TryLoraBackward(const LoraBackwardProblem& problem, Partials partials, cudaStream_t stream) {
   constexpr int kShortestRun = 128;
   const Layout whole = LayOut(problem, partials);
-  const int64_t most = MostTokens(whole, partials);
+  // How many tokens' parts of d_low have room.
+  const int64_t most =
+      (partials.data + partials.size - whole.of_d_low) / (whole.strips() * problem.rank);
+  if (most < kFewestTokens) return false;
   const int64_t at_once = DivideUp(whole.tokens(), DivideUp(whole.tokens(), most));
   for (int64_t first = 0; first < whole.tokens(); first += at_once) {
     const int64_t tokens = std::min(at_once, whole.tokens() - first);
@@ -257,6 +250,7 @@ void LoraBackward(const LoraBackwardProblem& problem, Partials partials, cudaStr
     const int64_t sums = p.count * tokens * p.rank + layout.run_size();
     Launch(SumsKernel, {DivideUp(sums, kSumThreads * kVector), kSumThreads, stream}, layout);
   }
+  return true;
 }
 
 }  // namespace temper::kernels

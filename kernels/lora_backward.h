@@ -26,9 +26,9 @@ struct LoraBackwardProblem {
   Matrix d_low;
 };
 
-bool LoraBackwardFits(const LoraBackwardProblem& problem, Partials partials);
-// d_low = scale dy b, and d_b += dy^T low.
-void LoraBackward(const LoraBackwardProblem& problem, Partials partials, cudaStream_t stream);
+// d_low = scale dy b, and d_b += dy^T low. Does nothing and returns false if the partial sums have
+// too little room.
+bool TryLoraBackward(const LoraBackwardProblem& problem, Partials partials, cudaStream_t stream);
 
 }  // namespace temper::kernels
 

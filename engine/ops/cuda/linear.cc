@@ -239,8 +239,7 @@ bool LinearOps::TryLoraBackward(Tensor dy, const LoraTerm& lora, float scale, Te
   }
   const kernels::Partials partials = {workspace_.as<float>(),
                                       CublasLt::kWorkspaceBytes / SizeOf(DType::kF32)};
-  if (!kernels::LoraBackwardFits(problem, partials)) return false;
-  kernels::LoraBackward(problem, partials, queue_.stream);
+  if (!kernels::TryLoraBackward(problem, partials, queue_.stream)) return false;
   CheckLaunch();
   return true;
 }
