@@ -130,7 +130,7 @@ Pack Dataset::MakePack(std::span<const int32_t> examples, const RowShape& shape)
       AddSequence(example * sequences_each() + s, shape, pack);
     }
   }
-  const int64_t length = std::min(RoundUp(pack.bounds.back(), shape.multiple), shape.most);
+  const int64_t length = shape.Padded(pack.bounds.back());
   if (length > pack.bounds.back()) {
     pack.ids.resize(length, 0);
     if (shape.keyed) pack.keys.resize(length, 0);

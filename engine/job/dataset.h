@@ -1,6 +1,7 @@
 #ifndef TEMPER_ENGINE_JOB_DATASET_H_
 #define TEMPER_ENGINE_JOB_DATASET_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -59,6 +60,8 @@ class Dataset {
     int64_t most;
     bool keyed;  // Whether it has Pack::keys, which depend on no more than the example and the
                  // position.
+
+    int64_t Padded(int64_t tokens) const { return std::min(RoundUp(tokens, multiple), most); }
   };
   // Joins the examples. Throws if an id is outside the vocabulary.
   Pack MakePack(std::span<const int32_t> examples, const RowShape& shape) const;

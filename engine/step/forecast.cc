@@ -72,7 +72,7 @@ Forecaster::Forecaster(const PlanRequest& request, const ModelLayout& layout,
   const bool split = row_tokens < micro_batch;
   passes_ = static_cast<int>(
       std::ceil(slots * (split ? request.fill / kSplitFill : 1) / static_cast<double>(row_tokens)));
-  tokens_ = slots * (split ? request.fill : 1) / passes_;
+  tokens_ = slots * request.fill / passes_;
   row_fill_ = tokens_ / static_cast<double>(row_tokens);
 
   const Rates& rates = request.rates;

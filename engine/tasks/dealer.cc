@@ -6,16 +6,12 @@
 namespace temper::engine {
 namespace {
 
-// A GPU's rows have few lengths, since its GEMMs are planned for each. A CPU skips most padding.
+// A GPU's rows have few lengths, since its GEMMs are planned for each.
 Dataset::RowShape RowShapeOf(const Engine& engine, bool gpu) {
   const ModelConfig& config = engine.config();
-  const int64_t pack_tokens = config.shape.max_tokens;
-  const int64_t row_tokens = engine.plan().rows.tokens;
   return {.vocab = config.shape.vocab,
-          .multiple = !gpu                       ? 8
-                      : row_tokens < pack_tokens ? 32
-                                                 : pack_tokens,
-          .most = row_tokens,
+          .multiple = gpu ? 32 : 8,
+          .most = engine.plan().rows.tokens,
           .keyed = config.lora && config.lora->dropout > 0};
 }
 
@@ -61,6 +57,18 @@ std::vector<int32_t> Deal::OwnExamples() const {
   std::vector<int32_t> examples;
   for (const auto& row : dealt_.rows) examples.insert(examples.end(), row.begin(), row.end());
   return examples;
+}
+
+double Deal::Fill() const {
+  int64_t tokens = 0;
+  int64_t slots = 0;
+  for (const auto& row : dealt_.rows) {
+    int64_t length = 0;
+    for (const int32_t example : row) length += data_.lengths()[example];
+    tokens += length;
+    slots += shape_.Padded(length);
+  }
+  return slots == 0 ? 1 : static_cast<double>(tokens) / static_cast<double>(slots);
 }
 
 BatchSums Deal::Collect(const StepResult& result) const {

@@ -48,6 +48,8 @@ class Deal {
   StepWork Work() const;
   // This rank's, in the order in which the engine takes them.
   std::vector<int32_t> OwnExamples() const;
+  // The share of this rank's padded rows that holds tokens.
+  double Fill() const;
   BatchSums Collect(const StepResult& result) const;
 
  private:

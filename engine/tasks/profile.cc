@@ -145,8 +145,7 @@ std::string Advice(const std::string& loss, const ProfileFacts& facts, std::opti
   if (loss == "products")
     return "Micro-batches are too small to keep the GPU's cores busy: " + raise + ".";
   if (loss == "unfilled_slots") {
-    return std::format("Only {:.0f}% of the slots hold tokens: {}, or lower data.max_length.",
-                       100 * facts.fill, raise);
+    return std::format("Only {:.0f}% of the slots hold tokens: {}.", 100 * facts.fill, raise);
   }
   if (loss == "recomputation") {
     return facts.recomputes_all

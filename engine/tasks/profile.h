@@ -16,7 +16,7 @@ namespace temper::engine {
 struct ProfileFacts {
   int step = 0;
   double seconds = 0;
-  double fill = 1;
+  double fill = 1;  // Of the padded rows.
   WaitSeconds waits{};
   int64_t tokens_per_micro_batch = 0;
   bool recomputes_all = false;

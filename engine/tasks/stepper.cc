@@ -106,14 +106,12 @@ std::vector<RowLoss> Stepper::RowLossesOf(const BatchSums& sums) const {
 
 ProfileFacts Stepper::FactsOf(const Batch& batch, const Outcome& outcome) const {
   const Job& job = inputs_.job;
-  const int64_t pack_tokens = job.batches.tokens_per_micro_batch;
-  const int64_t row_tokens = engine_.plan().rows.tokens;
+  const Deal deal({engine_, job.gpu, rank_, ranks_}, inputs_.train, batch, scores_);
   ProfileFacts facts{.step = outcome.record.step,
                      .seconds = outcome.record.seconds,
-                     // Rows that are split have no slots to spare.
-                     .fill = row_tokens < pack_tokens ? 1 : outcome.record.fill,
+                     .fill = deal.Fill(),
                      .waits = outcome.waits,
-                     .tokens_per_micro_batch = pack_tokens,
+                     .tokens_per_micro_batch = job.batches.tokens_per_micro_batch,
                      .recomputes_all = job.recompute == Policy::kAlways};
   if (const auto peak = engine_.device().PeakFlops()) {
     facts.peak_gemm_seconds =
