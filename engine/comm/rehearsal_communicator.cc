@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstring>
 
 #include "engine/comm/bf16_reduction.h"
@@ -17,13 +18,19 @@ class RehearsalCommunicator final : public Communicator {
 
   void Gather(Peers peers, Tensor shard, Tensor whole) override {
     const auto slices = static_cast<int>(whole.cols / shard.cols);
+    // An FP8 shard may be cut from the transposes of copies. If the copies lined up, it would
+    // repeat itself in step with the gradients, and amplify them in every layer.
+    const int turn = shard.dtype == DType::kE4M3 ? 32 : 0;
     if (gpu_ != nullptr) {
-      return CheckCudaCall(kernels::Repeat(shard.data, shard.bytes(), slices, whole.data,
+      return CheckCudaCall(kernels::Repeat(shard.data, shard.bytes(), slices, turn, whole.data,
                                            PaceOf(peers, whole.bytes()), stream()),
                            "rehearsing a gather");
     }
-    for (int s = 0; s < slices; ++s) {
-      std::memmove(whole.data + s * shard.bytes(), shard.data, shard.bytes());
+    for (int64_t s = 0; s < slices; ++s) {
+      auto* const copy = whole.data + s * shard.bytes();
+      auto* const end = copy + shard.bytes();
+      std::memmove(copy, shard.data, shard.bytes());
+      std::rotate(copy, end - s * (s + 1) / 2 * turn % shard.bytes(), end);
     }
   }
 
@@ -43,7 +50,7 @@ class RehearsalCommunicator final : public Communicator {
       const auto exchange = [&](const uint16_t* sent, uint16_t* received, int64_t size) {
         const int64_t bytes = 2 * size * slices;
         CheckCudaCall(
-            kernels::Repeat(sent, bytes, 1, received, PaceOf(Peers::kGroup, bytes), stream()),
+            kernels::Repeat(sent, bytes, 1, 0, received, PaceOf(Peers::kGroup, bytes), stream()),
             "rehearsing an all-to-all");
       };
       ReduceScatterInBf16(whole, add, shard, staging, stream(), exchange);

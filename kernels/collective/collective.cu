@@ -52,11 +52,16 @@ struct Repeating {
   uint4* out;
   int64_t vectors;
   int copies;
+  int turn;
 
   __device__ uint4 Start(int64_t /*i*/) const { return {}; }
   static __device__ void Add(uint4& kept, uint4 bits) { kept = bits; }
   __device__ void Finish(int64_t i, uint4 bits) const {
-    for (int copy = 0; copy < copies; ++copy) __stcs(out + copy * vectors + i, bits);
+    for (int copy = 0; copy < copies; ++copy) {
+      i += copy * turn;
+      while (i >= vectors) i -= vectors;
+      __stcs(out + copy * vectors + i, bits);
+    }
   }
 };
 
@@ -174,15 +179,16 @@ cudaError_t PackSlices(const float* in, int slices, int64_t stride, int64_t size
   return cudaGetLastError();
 }
 
-cudaError_t Repeat(const void* in, int64_t bytes, int copies, void* out, Pace pace,
+cudaError_t Repeat(const void* in, int64_t bytes, int copies, int turn, void* out, Pace pace,
                    cudaStream_t stream) {
   const int64_t vectors = bytes / sizeof(uint4);
   return Run({static_cast<const uint4*>(in), 1, vectors},
-             Repeating{static_cast<uint4*>(out), vectors, copies}, pace, stream);
+             Repeating{static_cast<uint4*>(out), vectors, copies, turn / int{sizeof(uint4)}}, pace,
+             stream);
 }
 
 cudaError_t Hold(Pace pace, cudaStream_t stream) {
-  return Repeat(nullptr, 0, 0, nullptr, pace, stream);
+  return Repeat(nullptr, 0, 0, 0, nullptr, pace, stream);
 }
 
 cudaError_t Stall(int microseconds, cudaStream_t stream) {

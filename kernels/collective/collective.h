@@ -32,8 +32,9 @@ inline cudaError_t SumSlices(const uint16_t* in, int slices, int64_t size, bool 
 cudaError_t PackSlices(const float* in, int slices, int64_t stride, int64_t size, uint16_t* out,
                        cudaStream_t stream);
 
-// Writes `copies` copies of `in`, one after another. `in` may be one of them.
-cudaError_t Repeat(const void* in, int64_t bytes, int copies, void* out, Pace pace,
+// Writes `copies` copies of `in`, one after another, with copy n rotated right by
+// (1 + ... + n) * `turn` bytes. `in` may be one that is not rotated.
+cudaError_t Repeat(const void* in, int64_t bytes, int copies, int turn, void* out, Pace pace,
                    cudaStream_t stream);
 
 // A paced kernel with no data.

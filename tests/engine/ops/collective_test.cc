@@ -1,6 +1,7 @@
 // The kernels of the communication stream.
 #include "kernels/collective/collective.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <vector>
@@ -49,8 +50,22 @@ TEST_F(CollectiveTest, RepeatAlsoFromOneOfItsCopies) {
     const Twin out = t.Dense(DType::kBF16, 3, kSize, 1);
     const Tensor in = out.device.Rows(1, 1);
     const std::vector<double> expected = t.Read(in);
-    Check(Repeat(in.data, in.bytes(), 3, out.device.data, pace, t.stream()));
+    Check(Repeat(in.data, in.bytes(), 3, 0, out.device.data, pace, t.stream()));
     for (int copy = 0; copy < 3; ++copy) EXPECT_TRUE(t.Read(out.device.Rows(copy, 1)) == expected);
+  }
+}
+
+TEST_F(CollectiveTest, RepeatTurnsEachCopyFurther) {
+  Twins t(Llama().shape, {1});
+  for (const auto& [pace, size] : {std::pair(Pace{}, int64_t{64}), {{}, kSize}, {{1e-6}, kSize}}) {
+    const Twin in = t.Dense(DType::kBF16, 1, size, 1);
+    const Twin out = t.Dense(DType::kBF16, 7, size, 1);
+    Check(Repeat(in.device.data, in.device.bytes(), 7, 32, out.device.data, pace, t.stream()));
+    std::vector<double> expected = t.Read(in.device);
+    for (int copy = 0; copy < 7; ++copy) {
+      std::ranges::rotate(expected, expected.end() - 16 * copy % size);
+      EXPECT_TRUE(t.Read(out.device.Rows(copy, 1)) == expected);
+    }
   }
 }
 
