@@ -7,7 +7,8 @@ namespace {
 
 Operand WeightOf(const PassContext& pass, const LinearSlots& slots) {
   if (slots.narrow) return slots.weight.In(pass.weights.narrow);
-  return {slots.weight.In(pass.unit.plain), slots.weight.In(pass.unit.fp8), {}, pass.unit.scale};
+  return {slots.weight.In(pass.unit.plain), slots.weight.In(pass.unit.fp8),
+          slots.weight.Transposed().In(pass.unit.transposed), pass.unit.scale};
 }
 
 }  // namespace

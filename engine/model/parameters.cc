@@ -62,6 +62,7 @@ LinearSlots ParameterBuilder::AddWeightTo(Unit& unit, const Projections& project
     slots.weight.rows += outputs;
     slots.trained |= unit.parameters.back().trained;
   }
+  unit.linears.push_back(slots.weight);
   return slots;
 }
 

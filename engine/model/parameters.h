@@ -42,13 +42,6 @@ struct Parameter {
   std::vector<std::string> UnstackedNames() const;
 };
 
-struct Unit {
-  std::vector<Parameter> parameters;  // By offset.
-  int64_t size = 0;
-
-  bool trained() const;
-};
-
 // A matrix in a unit, made of one or more adjacent parameters. Empty if the model lacks it, or
 // if the unit is.
 struct Slot {
@@ -60,6 +53,16 @@ struct Slot {
     return rows == 0 || unit.empty() ? Tensor()
                                      : unit.Cols(offset, rows * cols).Reshaped(rows, cols);
   }
+  // In a unit each of whose matrices is transposed.
+  Slot Transposed() const { return {offset, cols, rows}; }
+};
+
+struct Unit {
+  std::vector<Parameter> parameters;  // By offset.
+  std::vector<Slot> linears;          // The weight of each LinearSlots.
+  int64_t size = 0;
+
+  bool trained() const;
 };
 
 // One GEMM, which may serve several of the source's projections.

@@ -366,14 +366,15 @@ class Ops {
 
   // The rest take contiguous vectors of any size and alignment, and need no pack.
 
-  // total += the sum of fp32 x, or scale * the sum of its squares. `total` is one fp64.
-  virtual void AddSum(Tensor x, Tensor total) = 0;
+  // total += scale * the sum of the squares of fp32 x. `total` is one fp64.
   virtual void AddSquares(Tensor x, double scale, Tensor total) = 0;
   // These two quantise a matrix of weights that is cut into pieces. `largest` is one fp32, which
   // starts at zero. It is raised to x's largest magnitude, and is not finite if x is not.
   virtual void RaiseLargest(Tensor x, Tensor largest) = 0;
   // Writes the Operand's scale for `largest`, even if x is empty, and fp8 = x / scale.
   virtual void QuantiseWeights(Tensor x, Tensor largest, Tensor fp8, Tensor scale) = 0;
+  // y = the elements from `first` on of weight.fp8's transpose, taken row after row.
+  virtual void TransposeWeights(const Operand& weight, int64_t first, Tensor y) = 0;
   // Clips as torch's clip_grad_norm_ by the square root of `squared_norm`, one fp64, and takes a
   // step of torch.optim.AdamW. Changes nothing if the norm is not finite.
   virtual void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) = 0;

@@ -50,10 +50,11 @@ ModelState::ModelState(const std::vector<UnitShape>& shapes, const StateSettings
   }
 }
 
-Operand ModelState::Weights(int unit) const {
+Operand ModelState::Weights(int unit, bool transposed) const {
   const Tensor weights = placements_[unit]->Weights();
   if (!shapes_[unit].quantised) return weights;
-  return {{}, weights, {}, memory_.units[unit].scale};
+  const Tensor scale = memory_.units[unit].scale;
+  return transposed ? Operand({}, {}, weights, scale) : Operand({}, weights, {}, scale);
 }
 
 void ModelState::LoadQuantised(int unit, const ShardReader& read) {
@@ -99,6 +100,21 @@ void ModelState::Quantise() {
     streams_.Compute({{}, {unit.fp8_copy}}, [&] {
       ops_.QuantiseWeights(unit.shard.weights, own, unit.fp8_copy, unit.scale);
     });
+  });
+}
+
+void ModelState::Transpose(int unit, bool transposed) {
+  const UnitMemory& memory = memory_.units[unit];
+  const Shard shard = shapes_[unit].ShardIn(topology_);
+  streams_.Compute({{memory.whole_weights}, {memory.fp8_copy}}, [&] {
+    for (auto [start, rows, cols] : shapes_[unit].matrices) {
+      if (transposed) std::swap(rows, cols);
+      const Tensor matrix = memory.whole_weights.Cols(start, rows * cols).Reshaped(rows, cols);
+      for (const Stretch& own : StretchesIn(shard, {{start, rows * cols}})) {
+        ops_.TransposeWeights({{}, matrix, {}, memory.scale}, shard.first + own.first - start,
+                              memory.fp8_copy.Cols(own.first, own.size));
+      }
+    }
   });
 }
 

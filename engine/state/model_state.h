@@ -9,8 +9,8 @@
 
 namespace temper::engine {
 
-// One rank's share of every FSDP unit. All methods but Quantise are for use outside Streams' Fork
-// and Join.
+// One rank's share of every FSDP unit. All methods but Quantise and Transpose are for use outside
+// Streams' Fork and Join.
 class ModelState {
  public:
   // `communicator` is null for one rank. The references must outlive this.
@@ -19,8 +19,9 @@ class ModelState {
              Communicator* communicator);
 
   Placement& placement(int unit) const { return *placements_[unit]; }
-  // The whole unit once it is fetched, in the form that the model computes with.
-  Operand Weights(int unit) const;
+  // The whole unit once it is fetched, in the form that the model computes with. With
+  // `transposed`, its matrices were fetched as their transposes.
+  Operand Weights(int unit, bool transposed) const;
 
   // Writes the weights of a shard from `first` on. They are zeros before.
   using ShardReader = std::function<void(int64_t first, Tensor weights)>;
@@ -29,6 +30,9 @@ class ModelState {
   void LoadQuantised(int unit, const ShardReader& read);
   // Brings the FP8 copies up to date with the weights.
   void Quantise();
+  // Replaces a sharded unit's FP8 copy by this rank's shard of the transposes of the matrices that
+  // were fetched. Once all ranks have, a fetch brings those. Quantise undoes it after an update.
+  void Transpose(int unit, bool transposed);
   // The replicated units' gradients are added to by all of a step's passes, and summed over all
   // ranks once.
   void ZeroReplicatedGradients();

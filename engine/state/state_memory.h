@@ -28,11 +28,16 @@ struct UnitShape {
     kReplicated,  // Every rank holds all of it, on its device.
   };
 
+  struct Matrix {
+    int64_t first, rows, cols;
+  };
+
   Role role = kLayer;
   int64_t size = 0;
   DType dtype = DType::kF32;
   bool quantised = false;  // The model computes with FP8 weights.
   std::vector<Stretch> trained;
+  std::vector<Matrix> matrices;  // Those of its linear layers.
 
   // What is trained needs its weights as they are, and has a copy in FP8 on the device.
   bool has_fp8_copy() const { return quantised && !trained.empty(); }

@@ -16,9 +16,9 @@
 namespace temper::engine {
 namespace {
 
-constexpr std::array kActionNames = {
-    "embed",           "forward", "head",  "backward", "embed_backward", "gather",
-    "fetch_gradients", "reduce",  "stash", "stash",    "restore"};
+constexpr std::array kActionNames = {"embed",          "forward", "head",      "backward",
+                                     "embed_backward", "gather",  "transpose", "fetch_gradients",
+                                     "reduce",         "stash",   "stash",     "restore"};
 
 Topology AsRank(Topology topology, int rank) {
   topology.rank = rank;
@@ -118,7 +118,7 @@ Access Engine::AccessOf(const Action& action, bool writes_gradients) const {
 void Engine::Compute(const Action& action, const Run& run) {
   const Placement& placement = state_.placement(action.unit);
   const bool joins_head = action.kind == Action::kEmbedBackward && parts_.config.tied;
-  const UnitTensors unit{state_.Weights(action.unit), placement.Gradients(),
+  const UnitTensors unit{state_.Weights(action.unit, action.transposed), placement.Gradients(),
                          joins_head ? Write::kAdd : placement.WriteOf(run.PassOf(action))};
   const bool writes_gradients =
       run.backward() && action.kind >= Action::kHead && !unit.gradients.empty();
@@ -161,6 +161,7 @@ void Engine::RunHead(const UnitTensors& unit, const Run& run) {
 void Engine::Move(const Action& action, const Run& run) {
   Placement& placement = state_.placement(action.unit);
   if (action.kind == Action::kFetch) return placement.Fetch(action.again);
+  if (action.kind == Action::kTranspose) return state_.Transpose(action.unit, action.transposed);
   if (action.kind == Action::kFetchGradients) return placement.FetchGradients(run.PassOf(action));
   if (action.kind == Action::kReduce) return placement.Reduce(run.PassOf(action));
   if (!run.pack) return;
@@ -172,6 +173,16 @@ void Engine::Move(const Action& action, const Run& run) {
   };
   if (action.kind != Action::kStashStages) move(memory_.activations->stashed_inputs);
   if (action.kind != Action::kStashInput) move(memory_.activations->stashed_stages);
+}
+
+bool Engine::Transposable(int unit) const {
+  const UnitMemory& memory = memory_.state->units[unit];
+  if (memory.fp8_copy.empty() || !memory.second_copy.empty()) return false;
+  const std::vector<Stage>& stages = layout().layers[unit].stages();
+  for (size_t s = 0; s < stages.size(); ++s) {
+    if (stages[s].cost.gemm_flops > 0 && plan().homes[unit][s] == Home::kRecomputed) return false;
+  }
+  return true;
 }
 
 void Engine::RunPasses(Run run) {
@@ -189,7 +200,8 @@ void Engine::RunPasses(Run run) {
                       run.backward()};
   for (size_t u = 0; u < shapes_.size(); ++u) {
     const UnitMemory& unit = memory_.state->units[u];
-    shape.units.push_back({unit.weight_buffer, unit.gradient_buffer, !shapes_[u].trained.empty()});
+    shape.units.push_back({unit.weight_buffer, unit.gradient_buffer, !shapes_[u].trained.empty(),
+                           Transposable(static_cast<int>(u))});
   }
   for (const Action& action : ScheduleStep(shape)) {
     if (action.kind != Action::kFetch || shapes_[action.unit].quantised) state_.Quantise();

@@ -119,6 +119,8 @@ class Engine {
     }
   };
 
+  // As in ScheduleShape::Unit.
+  bool Transposable(int unit) const;
   void RunPasses(Run run);
   Access AccessOf(const Action& action, bool writes_gradients) const;
   void Compute(const Action& action, const Run& run);

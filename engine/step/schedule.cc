@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+#include <utility>
 
 #include "engine/model/activations.h"
 
@@ -49,24 +49,39 @@ std::vector<Work> ListWork(const ScheduleShape& shape) {
   return work;
 }
 
+// The first two layers stay in their buffers for the next row's forward pass.
+bool WantsTransposes(const ScheduleShape& shape, const Action& action) {
+  return action.kind == Action::kBackward && shape.units[action.unit].transposable &&
+         (action.unit >= 2 || action.pass == shape.passes - 1);
+}
+
 void AddFetches(const ScheduleShape& shape, std::vector<Work>& work) {
   struct Buffer {
     int unit = -1;
     size_t last_reader = 0;
   };
   std::map<int, Buffer> buffers;
-  std::set<int> fetched;
+  std::map<int, Work*> last_uses;  // By unit.
   size_t after = 0;
   for (size_t w = 1; w < work.size(); ++w) {
-    const Action& action = work[w].action;
+    Action& action = work[w].action;
     const int number = shape.units[action.unit].weight_buffer;
     if (number < 0 || action.kind == Action::kEmbedBackward) continue;
     Buffer& buffer = buffers[number];
+    Work* const last_use = std::exchange(last_uses[action.unit], &work[w]);
+    action.transposed = last_use != nullptr && last_use->action.transposed;
     if (buffer.unit != action.unit) {
       // Fetches keep the order of their uses, so that none holds up a more urgent one.
       after = std::max(after, buffer.last_reader);
-      const bool again = !fetched.insert(action.unit).second;
-      work[after].fetches.push_back({Action::kFetch, action.pass, action.unit, again});
+      if (last_use != nullptr && action.transposed != WantsTransposes(shape, action)) {
+        // This reads the buffer, and so goes before the fetch that takes it over.
+        Action transpose = last_use->action;
+        transpose.kind = Action::kTranspose;
+        last_use->fetches.insert(last_use->fetches.begin(), transpose);
+        action.transposed = !action.transposed;
+      }
+      work[after].fetches.push_back(
+          {Action::kFetch, action.pass, action.unit, last_use != nullptr});
     }
     buffer = {action.unit, w};
   }

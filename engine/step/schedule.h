@@ -16,8 +16,9 @@ struct Action {
     kHead,
     kBackward,
     kEmbedBackward,
-    // A placement's.
+    // The state's.
     kFetch,
+    kTranspose,
     kFetchGradients,
     kReduce,
     // A layer's activations, to the host and back.
@@ -28,8 +29,9 @@ struct Action {
 
   Kind kind;
   int pass = 0;
-  int unit = -1;       // As in ModelLayout, so a layer's unit is its number.
-  bool again = false;  // The weights were fetched before in this step.
+  int unit = -1;            // As in ModelLayout, so a layer's unit is its number.
+  bool again = false;       // The weights were fetched before in this step.
+  bool transposed = false;  // The unit's buffer holds its matrices' transposes.
 
   bool computes() const { return kind <= kEmbedBackward; }
 };
@@ -40,6 +42,8 @@ struct ScheduleShape {
     int weight_buffer = -1;
     int gradient_buffer = -1;
     bool trained = true;
+    // Whether its backward pass can do with the transposes alone, and its shard can become theirs.
+    bool transposable = false;
   };
 
   int layers = 0;
@@ -50,7 +54,8 @@ struct ScheduleShape {
 };
 
 // Whatever goes into a buffer is queued as soon as the buffer is free, and what is still in its
-// buffer is not fetched again.
+// buffer is not fetched again. A transposable unit is fetched as transposes for a backward pass,
+// unless it stays in its buffer for a forward pass.
 std::vector<Action> ScheduleStep(const ScheduleShape& shape);
 
 }  // namespace temper::engine

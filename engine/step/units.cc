@@ -37,6 +37,9 @@ std::vector<UnitShape> UnitShapesOf(const ModelConfig& config, const ModelLayout
         {role, layout.units[u].size, u == layout.small_unit ? DType::kF32 : dtype,
          config.shape.fp8 && role == UnitShape::kLayer,
          config.forward_only ? std::vector<Stretch>() : TrainedStretches(layout.units[u])});
+    for (const auto& [offset, rows, cols] : layout.units[u].linears) {
+      shapes.back().matrices.push_back({offset, rows, cols});
+    }
   }
   return shapes;
 }

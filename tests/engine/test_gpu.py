@@ -127,12 +127,14 @@ def test_delays_and_recomputation_change_no_bit_of_a_rehearsal(precision, model,
         training = EXACT | {"micro_batches_per_step": 8, "recompute": recompute}
         training["precision"] = f"PRECISION_{precision}"
         job = Job(tmp_path, model, EXAMPLES, resources=GPU | {"ranks": 4}, training=training)
-        run = job.ask(rehearse={"steps": 2}, diagnostics=diagnostics | TAKE_TURNS).succeed()
+        run = job.ask(rehearse={"steps": 2}, diagnostics=TAKE_TURNS | diagnostics).succeed()
         return [(step["loss"], step["grad_norm"]) for step in run.events["step"]]
 
     plain = rehearse({})
     assert [rehearse(delays) for delays in DELAYS] == [plain, plain]
-    assert rehearse({}, "RECOMPUTE_ALL") == plain
+    # A rehearsed gather of FP8 transposes makes them up, and a layer that recomputes needs none.
+    choices = {"keeps_gathered": precision == "FP8"}
+    assert rehearse(choices, "RECOMPUTE_ALL") == rehearse(choices)
 
 
 def test_collectives_overlap_compute_and_nothing_is_allocated(model, tmp_path):

@@ -353,10 +353,6 @@ class CudaOps final : public Ops {
            chosen_weight);
   }
 
-  void AddSum(Tensor x, Tensor total) override {
-    Launch(kernels::AddSum, AsFloats(x), x.size(), total.as<double>(), partials_);
-  }
-
   void AddSquares(Tensor x, double scale, Tensor total) override {
     Launch(kernels::AddSquares, AsFloats(x), x.size(), scale, total.as<double>(), partials_);
   }
@@ -370,6 +366,10 @@ class CudaOps final : public Ops {
             "an E4M3 value for each weight");
     Launch(fp8::QuantiseWeights, AsBf16(x), x.size(), AsFloats(largest), values.as<uint8_t>(),
            AsScale(scale));
+  }
+
+  void TransposeWeights(const Operand& weight, int64_t first, Tensor y) override {
+    linear_.TransposeWeights(weight, first, y);
   }
 
   void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {

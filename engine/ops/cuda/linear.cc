@@ -114,6 +114,19 @@ void LinearOps::BackwardWeight(const Operand& dy, const Operand& x, Write write,
   library_.Run(gemm);
 }
 
+void LinearOps::TransposeWeights(const Operand& weight, int64_t first, Tensor y) {
+  const Tensor& x = weight.fp8;
+  Require(y.dtype == x.dtype && first >= 0 && first + y.size() <= x.size(),
+          "a piece of an FP8 matrix");
+  // The kernel takes whole blocks of columns.
+  const int64_t begin = first / x.rows / kFp8Multiple * kFp8Multiple;
+  const int64_t end = RoundUp(CeilDiv(first + y.size(), x.rows), kFp8Multiple);
+  Tensor room = spare_;
+  const Tensor made = Transposed({{}, x.Cols(begin, end - begin), {}, weight.scale}, room);
+  Check(cudaMemcpyAsync(y.data, made.data + first - begin * x.rows, y.bytes(),
+                        cudaMemcpyDeviceToDevice, queue_.stream));
+}
+
 bool LinearOps::TryForward(const Operand& x, const Operand& weight, const LoraTerm& lora,
                            Tensor residual, Tensor y) {
   const bool fp8 = OwnFp8KernelTakes(x, weight, y);

@@ -25,6 +25,7 @@ class LinearOps {
   void Forward(const Operand& x, const Operand& weight, Tensor bias, Tensor residual, Tensor y);
   void BackwardInput(const Operand& dy, const Operand& weight, Write write, Tensor dx);
   void BackwardWeight(const Operand& dy, const Operand& x, Write write, Tensor d_weight);
+  void TransposeWeights(const Operand& weight, int64_t first, Tensor y);
 
   // Each of these runs several operations as one, or does nothing and returns false.
   bool TryForward(const Operand& x, const Operand& weight, const LoraTerm& lora, Tensor residual,

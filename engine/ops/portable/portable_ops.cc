@@ -277,7 +277,6 @@ class PortableOps final : public Ops {
     }
   }
 
-  void AddSum(Tensor x, Tensor total) override { View(total).add_(View(x).sum(at::kDouble)); }
   void AddSquares(Tensor x, double scale, Tensor total) override {
     for (const at::Tensor& piece : View(x).view(-1).split(kPiece)) {
       View(total).add_(piece.square().sum(at::kDouble), scale);
@@ -291,6 +290,9 @@ class PortableOps final : public Ops {
     const double right = formulas::Fp8Scale(View(largest).item<double>(), DType::kE4M3);
     View(scale).fill_(right);
     if (!x.empty()) View(fp8).copy_(Read(x) / right);
+  }
+  void TransposeWeights(const Operand& weight, int64_t first, Tensor y) override {
+    View(y).copy_(Read(weight.fp8).t().flatten().narrow(0, first, y.cols));
   }
 
   void AdamW(const AdamState& state, const AdamStep& step, Tensor squared_norm) override {

@@ -104,6 +104,46 @@ def test_sharding_and_recomputation_leave_the_gradients_alone(model, device, tmp
     assert_close(gradients("two", "aa"), one, 1e-3)
 
 
+@pytest.mark.parametrize("micro_batches", [3, 6])
+def test_gathering_transposed_weights_changes_no_bit(micro_batches, device, tmp_path):
+    sizes = REAL_HEADS | {"num_hidden_layers": 6, "layer_types": None}
+    model = make_model(tmp_path / "model", dtype=torch.bfloat16, **sizes)
+    examples = make_examples([200, 130, 165, 164, 180, 140])
+    training = FP8 | {"epochs": 2, "micro_batches_per_step": micro_batches}
+
+    def train(name, keeps_gathered):
+        trace = tmp_path / f"{name}.json"
+        traced = {"first_traced_step": 1, "last_traced_step": 1, "trace_path": str(trace)}
+        # Three shards end within rows.
+        resources = device | {"shard_group": 3}
+        job = Job(
+            tmp_path / name, model, examples, EXAMPLES, resources=resources, training=training
+        )
+        choices = {"keeps_gathered": keeps_gathered}
+        job.train("aaa", diagnostics=[choices | traced, choices, choices], env=own_host)
+        assert ('"transpose"' in trace.read_text()) != keeps_gathered
+        return job
+
+    kept, gathered = train("kept", True), train("gathered", False)
+    assert gathered.metrics("eval_loss") == kept.metrics("eval_loss")
+    assert_identical(gathered.state("first_moments"), kept.state("first_moments"))
+
+
+def test_rehearsed_transposes_do_not_amplify_the_gradients(device, tmp_path):
+    # Weights with the gain of the 27B's.
+    sizes = REAL_HEADS | {"num_hidden_layers": 16, "layer_types": None, "initializer_range": 0.09}
+    model = make_model(tmp_path / "model", dtype=torch.bfloat16, **sizes)
+    training = FP8 | {"tokens_per_micro_batch": 64, "micro_batches_per_step": 32}
+    examples = make_examples([30] * 200)
+    job = Job(tmp_path, model, examples, resources=device | {"ranks": 32}, training=training)
+
+    def norm(keeps_gathered):
+        run = job.ask(rehearse={"steps": 1}, diagnostics={"keeps_gathered": keeps_gathered})
+        return run.succeed().events["step"][0]["grad_norm"]
+
+    assert 0.5 < norm(False) / norm(True) < 2
+
+
 def test_checkpoints_move_between_precisions(model, device, tmp_path):
     training = FP8 | {"epochs": 3, "micro_batches_per_step": 3}
     job = Job(tmp_path, model, EXAMPLES, resources=device, training=training)

@@ -191,6 +191,20 @@ TEST_F(Fp8Test, WeightsInPiecesOfAnyAlignment) {
   t->ExpectAllClose(kExact);
 }
 
+TEST_F(Fp8Test, AnyPieceOfATransposeOfWeights) {
+  const TwinOperand weight = Quantised(t->Dense(DType::kBF16, 272, 176, 0.02F), kE4M3);
+  const std::vector<int> cuts = {0, 128, 256, 16 * 272, 17 * 272 + 128, 40'960, 176 * 272};
+  const Twin pieces = t->Dense(kE4M3, 1, cuts.back(), NAN);
+  for (size_t i = cuts.size() - 1; i > 0; --i) {
+    t->Run([&](Ops& ops, Side side) {
+      ops.TransposeWeights(weight.On(side), cuts[i - 1],
+                           pieces.Cols(cuts[i - 1], cuts[i] - cuts[i - 1]).*side);
+    });
+  }
+  ExpectEqual(pieces, weight.transposed);
+  t->ExpectAllClose(kExact);
+}
+
 TEST_F(Fp8Test, NormsAndGatesQuantiseTheirOwnResults) {
   Ops& ops = t->cuda();
   const int64_t wide = s.query_width();

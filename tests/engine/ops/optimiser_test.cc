@@ -59,7 +59,6 @@ TEST_F(OptimiserTest, SumsAtAnySizeAndAlignment) {
   for (const int64_t size : {1, 2, 7, 4096, 100'003}) {
     for (const int64_t offset : {0, 1, 3}) {
       const Twin x = t.Parameter(offset + size, 1, 2).Cols(offset, size);
-      t.Call(&Ops::AddSum, x, t.Dense(DType::kF64, 1, 1, 1, 5));
       t.Call(&Ops::AddSquares, x, 0.25, t.Dense(DType::kF64, 1, 1, 1, 5));
     }
   }

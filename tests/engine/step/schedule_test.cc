@@ -25,7 +25,8 @@ ScheduleShape ShapeOf(int layers, int variant, std::mt19937& random) {
     const auto buffer = [&](int& turn) {
       return scattered && random() % 2 == 0 ? -1 : unit < layers ? turn++ % 2 : 2;
     };
-    shape.units.push_back({buffer(weights), frozen ? -1 : buffer(gradients), !frozen});
+    shape.units.push_back({buffer(weights), frozen ? -1 : buffer(gradients), !frozen,
+                           !frozen && !scattered && unit < layers && random() % 4 > 0});
   }
   return shape;
 }
@@ -54,6 +55,35 @@ TEST(Schedule, WeightsAreInTheirBufferWhenTheyAreUsed) {
         holds[buffer] = action.unit;
       } else if (action.kind <= Action::kBackward && buffer >= 0) {
         ASSERT_EQ(holds.at(buffer), action.unit);
+      }
+    }
+  });
+}
+
+TEST(Schedule, OnlyBackwardPassesGetTransposesAndTheLastGetsAllThatItFetches) {
+  ForEveryShape([](const ScheduleShape& shape, const std::vector<Action>& actions) {
+    struct Buffer {
+      int unit = -1;
+      bool transposed = false;
+    };
+    std::map<int, Buffer> buffers;
+    std::map<int, bool> transposed_shards;
+    for (const Action& action : actions) {
+      const ScheduleShape::Unit& unit = shape.units[action.unit];
+      Buffer& buffer = buffers[unit.weight_buffer];
+      if (action.kind == Action::kFetch) {
+        buffer = {action.unit, transposed_shards[action.unit]};
+      } else if (action.kind == Action::kTranspose) {
+        ASSERT_TRUE(unit.transposable && shape.backward && buffer.unit == action.unit);
+        ASSERT_EQ(action.transposed, buffer.transposed);
+        transposed_shards[action.unit] = !buffer.transposed;
+      } else if (action.kind <= Action::kBackward) {
+        ASSERT_EQ(action.transposed, buffer.transposed);
+        if (action.kind != Action::kBackward) {
+          ASSERT_FALSE(action.transposed);
+        } else if (action.pass == shape.passes - 1 && action.unit < shape.layers - 2) {
+          ASSERT_EQ(action.transposed, unit.transposable);
+        }
       }
     }
   });
